@@ -1,0 +1,7 @@
+from dlcore.core.backend import Backend
+from dlcore.core.errors import DeviceError
+
+
+class CudaBackend(Backend):
+    def __init__(self) -> None:
+        raise DeviceError("it is not built yet")

@@ -1,0 +1,41 @@
+"""How many threads the CPU's kernels and the image decoders use."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+
+from dlcore.core.errors import InputError
+
+MAX_THREADS = 256
+CGROUP = Path("/sys/fs/cgroup")
+
+_chosen: int | None = None
+
+
+def _container_limit(root: Path) -> float:
+    """Cores that a container's quota allows, under either version of control groups."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if (root / names[0]).exists():
+            quota, period = " ".join((root / name).read_text() for name in names).split()
+            if quota not in ("max", "-1"):
+                return math.ceil(int(quota) / int(period))
+    return math.inf
+
+
+@cache
+def available_cores(cgroup: Path = CGROUP) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(min(cores or 1, _container_limit(cgroup), MAX_THREADS))
+
+
+def set_threads(count: int | None) -> None:
+    """Use `count` threads, or with None every core available. Results do not depend on it."""
+    global _chosen
+    if count is not None and not (isinstance(count, int) and 1 <= count <= MAX_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, got {count!r}")
+    _chosen = count
+
+
+def get_threads() -> int:
+    return _chosen or available_cores()

@@ -1,0 +1,1 @@
+"""Tensors, operations, gradients, and the protocols that backends and the tracer fill."""

@@ -1,0 +1,135 @@
+"""Reverse-mode differentiation. Gradient rules are ordinary operations, so they trace too."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import overload
+
+from dlcore.core import context, faults
+from dlcore.core.errors import InputError, UsageError
+from dlcore.core.executor import executor
+from dlcore.core.op import Op
+from dlcore.core.tensor import Origin, Tensor, call, record
+
+Rule = Callable[[Tensor], Sequence[Tensor | None]]
+
+
+@dataclass(frozen=True)
+class Custom(Op):
+    """Stands in the tape for a whole formula whose gradient is given by hand."""
+
+    rule: Rule
+
+
+def with_gradient(result: Tensor, inputs: Sequence[Tensor], rule: Rule) -> Tensor:
+    """`result`, with `rule(grad)` as the gradients of `inputs` in place of what was recorded.
+
+    For formulas whose derivative simplifies, such as batch norm and cross-entropy.
+    """
+    result = result.detach()
+    record(Custom(rule), inputs, [result])
+    return result
+
+
+def without_gradient(result: Tensor, inputs: Sequence[Tensor], message: str) -> Tensor:
+    """`result`, marked so that differentiating it raises rather than giving a silent zero."""
+
+    def refuse(grad: Tensor) -> Sequence[Tensor]:
+        raise UsageError(message)
+
+    return with_gradient(result, inputs, refuse)
+
+
+@overload
+def grad(loss: Tensor, tensors: Tensor) -> Tensor: ...  # type: ignore[overload-overlap]
+@overload
+def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]: ...
+def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tensor]:
+    """The gradient of a one-element `loss` for each tensor; zeros for those that it ignores."""
+    if isinstance(tensors, Tensor):
+        return grad(loss, [tensors])[0]
+    tensors = list(tensors)
+    _check_request(loss, tensors)
+    executor().note_gradient()
+    with context.using(tape=None):
+        if context.mode.training:
+            faults.flag_diverged(loss)
+        found = _backward(loss, tensors)
+    message = "gradients of gradients are not supported: call .detach() on the first gradient"
+    return [without_gradient(gradient, [loss], message) for gradient in found]
+
+
+def _check_request(loss: Tensor, tensors: Sequence[Tensor]) -> None:
+    if context.mode.tape is None:
+        raise UsageError("dl.grad needs the loss to be computed inside the same "
+                         "`with dl.training():` or `with dl.recording():` block")  # fmt: skip
+    for tensor in (loss, *tensors):
+        if not isinstance(tensor, Tensor) or tensor.dtype.kind != "f":
+            found = tensor.spec if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise InputError(f"dl.grad takes floating-point Tensors, but got {found}")
+    if loss.size != 1:
+        raise InputError(f"the loss must be one number, but is {loss.spec}: take its .mean()")
+
+
+def _key(tensor: Tensor) -> Origin | int:
+    """Gradients are collected by origin, and by identity for tensors that have none."""
+    return tensor.origin or id(tensor)
+
+
+def _input_keys(origin: Origin) -> list[Origin | int]:
+    return [parent or id(tensor) for parent, tensor in zip(origin.parents, origin.inputs)]
+
+
+def _ancestry(last: Origin | None) -> list[Origin]:
+    """`last` and all that it came from, in the order of computing."""
+    found = {last} if last else set()
+    pending = list(found)
+    while pending:
+        parents = {parent for parent in pending.pop().parents if parent} - found
+        found |= parents
+        pending += parents
+    return sorted(found, key=lambda origin: origin.serial)
+
+
+def _backward(loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    wanted = {_key(tensor) for tensor in tensors}
+    needed = set(wanted)
+    path = []
+    for origin in _ancestry(loss.origin):
+        if needed.intersection(_input_keys(origin)):
+            needed.add(origin)
+            path.append(origin)
+    if _key(loss) not in needed:
+        raise UsageError(
+            "the loss does not depend on any of these tensors: compute it from them inside the "
+            "same `with dl.training():` block, with no .detach() or .numpy() on the way"
+        )
+    grads = {_key(loss): call("full", loss.shape, 1, loss.dtype)}
+    for origin in reversed(path):
+        if origin in grads:
+            incoming = grads[origin] if origin in wanted else grads.pop(origin)
+            for key, part in _input_gradients(origin, incoming, needed):
+                grads[key] = grads[key] + part if key in grads else part
+    return [
+        grads[_key(t)] if _key(t) in grads else call("full", t.shape, 0, t.dtype) for t in tensors
+    ]
+
+
+def _input_gradients(
+    origin: Origin, incoming: Tensor, needed: set[Origin | int]
+) -> Iterable[tuple[Origin | int, Tensor]]:
+    if origin.versions != [executor().version(tensor) for tensor in origin.inputs]:
+        raise UsageError(
+            "a tensor was assigned after the loss was computed from it: "
+            "call dl.grad before update() or assign()"
+        )
+    op = origin.op
+    given = op.rule(incoming) if isinstance(op, Custom) else None
+    for index, key in enumerate(_input_keys(origin)):
+        if key in needed:
+            part = (
+                given[index]
+                if given
+                else op.gradient(index, incoming, origin.inputs, origin.outputs)
+            )
+            if part is not None:
+                yield key, part.astype(origin.inputs[index].dtype)

@@ -1,0 +1,303 @@
+"""The Tensor, and `apply`, through which every operation runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dlcore.core import context
+from dlcore.core.convert import as_array, checked_dtype, storage_dtype
+from dlcore.core.errors import InputError, TraceError
+from dlcore.core.executor import executor
+from dlcore.core.graph import Value
+from dlcore.core.op import Op, output_specs
+from dlcore.core.spec import Array, Shape, Spec
+
+Axes = int | Sequence[int] | None
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The functions behind Tensor's operators and methods. They live with their operations.
+_functions: dict[str, Callable[..., Any]] = {}
+
+
+def register(function: Function) -> Function:
+    _functions[function.__name__] = function
+    return function
+
+
+def call(name: str, *arguments: Any) -> Any:
+    return _functions[name](*arguments)
+
+
+def _operator(name: str, *fixed: str, swap: bool = False) -> Callable[..., Tensor]:
+    def method(self: Tensor, *others: Any) -> Tensor:
+        return _functions[name](*fixed, *((*others, self) if swap else (self, *others)))
+
+    return method
+
+
+class Tensor:
+    """An array on the current device. Only `assign` changes one, and it changes no other."""
+
+    __slots__ = ("__weakref__", "backend", "data", "origin", "pinned", "shared", "spec", "version")
+    __array_ufunc__ = None  # so that `array + tensor` comes to __radd__
+
+    def __init__(self, data: Any, spec: Spec) -> None:
+        self.data = data  # an array, or a graph's Value while tracing
+        self.spec = spec
+        self.backend = context.backend()
+        self.origin: Origin | None = None
+        self.version = 0
+        self.shared = False  # another tensor may read the same memory
+        self.pinned = False  # the memory is this tensor's alone, and stays where it is
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape)
+
+    @property
+    def size(self) -> int:
+        return self.spec.size
+
+    # Memory
+
+    def array(self) -> Array:
+        """The array behind this tensor, brought to the current device first. Do not edit it."""
+        if isinstance(self.data, Value):
+            raise TraceError(
+                "this tensor was made inside a compiled function and kept by a side effect: "
+                "return it, or store it with .assign() into a tensor made outside"
+            )
+        backend = context.backend()
+        if self.backend is not backend:
+            checked_dtype(self.dtype)
+            self.data = backend.copy(self.backend.download(self.data))
+            self.backend, self.shared = backend, False
+        return self.data
+
+    def share(self) -> Array:
+        """An array with the present values, which no later `assign` will change."""
+        if self.pinned:
+            return context.backend().copy(self.array())
+        array = self.array()
+        self.shared = True
+        return array
+
+    def pin(self) -> Array:
+        """The array, made safe to write in place and to bind into a compiled program."""
+        array = self.array()
+        if self.shared:
+            self.data, self.shared = self.backend.copy(array), False
+        self.pinned = True
+        return self.data
+
+    def assign(self, values: Any) -> None:
+        """Overwrite the values in place, so that compiled functions see them."""
+        source = values if isinstance(values, Tensor) else tensor(values)
+        if source.shape != self.shape:
+            raise InputError(f"cannot assign shape {source.shape} to a tensor of {self.shape}")
+        if source.dtype.kind == "f" and self.dtype.kind != "f":
+            raise InputError(f"cannot assign {source.dtype} to {self.dtype}: use .astype() first")
+        executor().assign(self, source.astype(self.dtype))
+        self.origin = None
+
+    def detach(self) -> Tensor:
+        """The same values, through which no gradient flows."""
+        return view(self, self.shape)
+
+    # Reading on the host
+
+    def numpy(self) -> np.ndarray:
+        """A copy on the host. Raises if a step since the last read had a bad label or loss."""
+        array = executor().read(self)
+        call("raise_if_faulted")
+        return array
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise InputError(f"only one element can be read as a number, but this is {self.spec}")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype=dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, style: str) -> str:
+        return format(self.item(), style) if style else repr(self)
+
+    def __repr__(self) -> str:
+        if context.mode.tracer or isinstance(self.data, Value):
+            return f"tensor(traced {self.spec})"
+        return f"tensor({np.array2string(self.numpy(), separator=', ', prefix='tensor(')})"
+
+    def __deepcopy__(self, memo: object = None) -> Tensor:
+        return type(self)(context.backend().copy(self.array()), self.spec)
+
+    __copy__ = __deepcopy__
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    # Arithmetic, with NumPy's meaning
+
+    __add__ = _operator("pointwise", "add")
+    __radd__ = _operator("pointwise", "add", swap=True)
+    __sub__ = _operator("pointwise", "subtract")
+    __rsub__ = _operator("pointwise", "subtract", swap=True)
+    __mul__ = _operator("pointwise", "multiply")
+    __rmul__ = _operator("pointwise", "multiply", swap=True)
+    __truediv__ = _operator("pointwise", "divide")
+    __rtruediv__ = _operator("pointwise", "divide", swap=True)
+    __pow__ = _operator("power")
+    __rpow__ = _operator("power", swap=True)
+    __matmul__ = _operator("matmul")
+    __rmatmul__ = _operator("matmul", swap=True)
+    __neg__ = _operator("pointwise", "negative")
+    __abs__ = _operator("pointwise", "abs")
+    __lt__ = _operator("pointwise", "less")
+    __le__ = _operator("pointwise", "less_equal")
+    __gt__ = _operator("pointwise", "less", swap=True)
+    __ge__ = _operator("pointwise", "less_equal", swap=True)
+    __eq__ = _operator("pointwise", "equal")  # type: ignore[assignment]
+    __ne__ = _operator("pointwise", "not_equal")  # type: ignore[assignment]
+    __and__ = __rand__ = _operator("pointwise", "and")
+    __or__ = __ror__ = _operator("pointwise", "or")
+    __xor__ = __rxor__ = _operator("pointwise", "xor")
+    __invert__ = _operator("pointwise", "invert")
+    __getitem__ = _operator("index")
+    __hash__ = object.__hash__
+
+    def astype(self, dtype: Any) -> Tensor:
+        return call("astype", self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return call("reshape", self, _lengths(shape))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return call("transpose", self, _lengths(axes) or None)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return call("reduce", "sum", self, axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return call("reduce", "max", self, axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return call("reduce", "min", self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return call("mean", self, axis, keepdims)
+
+    def var(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return call("var", self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return call("argmax", self, axis, keepdims)
+
+
+def _lengths(arguments: tuple[Any, ...]) -> Shape:
+    """Both `f(2, 3)` and `f((2, 3))`."""
+    if len(arguments) == 1 and isinstance(arguments[0], Sequence):
+        return tuple(arguments[0])
+    return arguments
+
+
+class Origin:
+    """How a recorded tensor was computed."""
+
+    __slots__ = ("__weakref__", "inputs", "op", "outputs", "parents", "serial", "versions")
+    _serials = itertools.count()
+
+    def __init__(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.op = op
+        self.serial = next(self._serials)
+        self.inputs = inputs
+        self.parents = [tensor.origin for tensor in inputs]
+        self.versions = [executor().version(tensor) for tensor in inputs]
+        # Twins of the outputs: the outputs themselves would make a cycle that only gc frees.
+        self.outputs = [view(output, output.shape) for output in outputs]
+
+    def drop(self) -> None:
+        self.inputs, self.parents, self.outputs = (), [], []
+
+
+def record(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """While recording, note that the first output came from `op`."""
+    tape = context.mode.tape
+    if tape is not None and outputs[0].dtype.kind == "f":
+        outputs[0].origin = Origin(op, inputs, outputs)
+        tape.add(outputs[0].origin)
+
+
+def apply_all(op: Op, *inputs: Tensor) -> list[Tensor]:
+    specs = output_specs(op, tuple([tensor.spec for tensor in inputs]))
+    outputs = [Tensor(data, spec) for data, spec in zip(executor().run(op, inputs, specs), specs)]
+    record(op, inputs, outputs)
+    return outputs
+
+
+def apply(op: Op, *inputs: Tensor) -> Tensor:
+    """Launch an operation, or add it to the graph being traced, and return its first result."""
+    return apply_all(op, *inputs)[0]
+
+
+def view(source: Tensor, shape: Shape) -> Tensor:
+    """The same values under another shape, unrecorded."""
+    result = Tensor(executor().view(source, shape), Spec(shape, source.dtype))
+    result.shared = True
+    return result
+
+
+def tensor(values: Any, dtype: Any = None) -> Tensor:
+    """A copy of an array, a number or nested lists on the current device.
+
+    Integers become int32 and floats float32, unless kernels have their dtype already.
+    """
+    if isinstance(values, Tensor):
+        return values.detach() if dtype is None else values.detach().astype(dtype)
+    array = as_array(values, dtype)
+    dtype = storage_dtype(array) if dtype is None else checked_dtype(dtype)
+    return Tensor(executor().upload(array, dtype), Spec(array.shape, dtype))
+
+
+def stored(values: Any, dtype: np.dtype) -> Tensor:
+    """A tensor for state that outlives a call, even if it is first needed while tracing."""
+    with context.using(tracer=None):
+        result = tensor(values, dtype)
+        result.pin()
+    return result
+
+
+def as_tensor(values: Any) -> Tensor:
+    return values if isinstance(values, Tensor) else tensor(values)

@@ -1,0 +1,68 @@
+"""Checking gradients against central differences."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dlcore import backends
+from dlcore.core import context
+from dlcore.core.autograd import grad
+from dlcore.core.spec import FLOAT64
+from dlcore.core.tensor import Tensor, tensor
+
+STEP = 1e-6
+MAX_ELEMENTS = 64  # of each input; larger inputs are sampled
+
+
+def check_gradients(
+    function: Callable[..., Tensor], *inputs: Any, tolerance: float = 1e-6
+) -> float:
+    """Compare the gradients of `function(*inputs)` with central differences.
+
+    It runs in float64 on the "numpy" device, whatever the current one. Floating-point inputs are
+    checked; the rest are passed along. Returns the largest error relative to each gradient's
+    largest element, and raises AssertionError if that exceeds `tolerance`.
+    """
+    arrays = [np.asarray(values) for values in inputs]
+    before, context.device.chosen = context.device.chosen, backends.load("numpy")
+    try:
+        tensors = [tensor(a, FLOAT64 if a.dtype.kind == "f" else None) for a in arrays]
+        errors = {
+            i: _error(function, tensors, x) for i, x in enumerate(tensors) if x.dtype == FLOAT64
+        }
+    finally:
+        context.device.chosen = before
+    for position, error in errors.items():
+        if not error <= tolerance:
+            raise AssertionError(
+                f"the gradient of input {position} is off by {error:.2g}, relative to central "
+                f"differences; the tolerance is {tolerance:g}"
+            )
+    return max(errors.values())
+
+
+def _error(function: Callable[..., Tensor], tensors: list[Tensor], x: Tensor) -> float:
+    # The caller's mode is kept, so that batch norm can be checked inside dl.training().
+    scope = context.training if context.is_training() else context.recording
+
+    def loss() -> Tensor:
+        # Random weights, so that errors in different outputs cannot cancel.
+        result = function(*tensors)
+        return (result * np.random.default_rng(0).standard_normal(result.shape)).sum()
+
+    def nudged(element: int, step: float) -> float:
+        moved = values.copy()
+        moved.flat[element] += step
+        x.assign(moved)
+        with scope():
+            return loss().item()
+
+    with scope():
+        found = grad(loss(), x).numpy().ravel()
+    values = x.numpy()
+    elements = np.random.default_rng(1).permutation(x.size)[:MAX_ELEMENTS]
+    expected = np.array([(nudged(i, STEP) - nudged(i, -STEP)) / (2 * STEP) for i in elements])
+    x.assign(values)
+    scale = max(np.abs(expected).max(), np.abs(found).max(), 1e-2)
+    return float(np.abs(found[elements] - expected).max() / scale)

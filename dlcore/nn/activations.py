@@ -1,0 +1,69 @@
+"""Layers with no weights and no window."""
+
+import math
+
+from dlcore.core import context
+from dlcore.core.autograd import with_gradient
+from dlcore.core.errors import InputError
+from dlcore.core.tensor import Tensor
+from dlcore.nn.module import Module
+from dlcore.ops.pointwise import relu, sigmoid, tanh
+from dlcore.ops.random import generator, rand
+from dlcore.ops.reduce import checked_axes
+
+
+class ReLU(Module):
+    """max(x, 0)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return relu(x)
+
+
+class Tanh(Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return tanh(x)
+
+
+class Sigmoid(Module):
+    """1 / (1 + exp(-x))."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return sigmoid(x)
+
+
+class Flatten(Module):
+    """Join axes `start_dim` to `end_dim`. Images flatten in (height, width, channel) order."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        (first,), (last,) = (
+            checked_axes(self.start_dim, x.shape),
+            checked_axes(self.end_dim, x.shape),
+        )
+        return x.reshape(
+            *x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]
+        )
+
+
+class Dropout(Module):
+    """Inside `dl.training()`, zero each element with chance `p`; scale the rest by 1 / (1 - p)."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        if not 0 <= p <= 1:
+            raise InputError(f"dropout's p must be from 0 to 1, got {p}")
+        self.p = p
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not context.is_training() or self.p == 0:
+            return x
+        key, p = generator.next_key(), self.p
+
+        # The gradient draws the mask again, which is cheaper than storing it.
+        def masked(values: Tensor) -> Tensor:
+            return values * ((rand(x.shape, key) >= p) * (1 / (1 - p) if p < 1 else 0.0))
+
+        with context.inference():
+            y = masked(x)
+        return with_gradient(y, [x], lambda grad: [masked(grad)])

@@ -1,0 +1,123 @@
+"""The base of all layers and models."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dlcore.compiler.guard import Watched
+from dlcore.core.convert import is_array
+from dlcore.core.errors import InputError
+from dlcore.core.executor import executor
+from dlcore.core.tensor import Tensor, tensor
+
+
+class Buffer(Tensor):
+    """A layer's tensor that is saved with the model but not trained."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, values: Any) -> "Buffer":
+        made = tensor(values)
+        return cls(made.data, made.spec)
+
+
+class Module(Watched):
+    """Subclass it, keep layers and tensors as attributes, and write `forward`.
+
+    Attributes are searched in the order they were set, also through lists, tuples and
+    dictionaries. Every floating-point Tensor found is a parameter, unless it is a `Buffer`.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        executor().watch(self)
+        return self.forward(*[tensor(arg) if is_array(arg) else arg for arg in args], **kwargs)
+
+    def named_modules(self) -> dict[str, "Module"]:
+        """This module, named "", and all within it, by dotted path."""
+        return {name: item for name, item in _walk(self, "", set()) if isinstance(item, Module)}
+
+    def state(self) -> dict[str, Tensor]:
+        """Parameters and buffers by dotted path. A shared tensor appears once."""
+        return {name: item for name, item in _walk(self, "", set()) if isinstance(item, Tensor)}
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        return {
+            name: item
+            for name, item in self.state().items()
+            if item.dtype.kind == "f" and not isinstance(item, Buffer)
+        }
+
+    def parameters(self) -> list[Tensor]:
+        return list(self.named_parameters().values())
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, for a layer that keeps each as an attribute."""
+        names = list(inspect.signature(type(self).__init__).parameters)[1:]
+        found = {name: getattr(self, name) for name in names if name in vars(self)}
+        if "bias" in found:
+            found["bias"] = found["bias"] is not None
+        return found
+
+    def _members(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __repr__(self) -> str:
+        children = [
+            f"  {name}: {item!r}".replace("\n", "\n  ")
+            for name, item in self._members().items()
+            if isinstance(item, Module)
+        ]
+        if children:
+            return "\n".join([f"{type(self).__name__}(", *children, ")"])
+        settings = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
+        return f"{type(self).__name__}({settings})"
+
+
+def _walk(item: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    item = getattr(item, "__wrapped__", item)  # a compiled layer
+    if id(item) in seen:
+        return
+    seen.add(id(item))
+    yield path, item
+    members = item._members() if isinstance(item, Module) else item
+    if isinstance(members, dict | list | tuple):
+        for name, member in members.items() if isinstance(members, dict) else enumerate(members):
+            yield from _walk(member, f"{path}.{name}" if path else str(name), seen)
+
+
+class Sequential(Module):
+    """Layers, or plain functions, applied one after another."""
+
+    def __init__(self, *layers: Callable[..., Any]) -> None:
+        for layer in layers:
+            if isinstance(layer, type) or not callable(layer):
+                raise InputError(
+                    f"Sequential takes layers, as in Sequential(nn.ReLU(), ...), but got {layer!r}"
+                )
+        self.layers = list(layers)
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def append(self, layer: Callable[..., Any]) -> None:
+        self.layers.append(layer)
+
+    def __getitem__(self, key: int | slice) -> Any:
+        return Sequential(*self.layers[key]) if isinstance(key, slice) else self.layers[key]
+
+    def __setitem__(self, key: int, layer: Callable[..., Any]) -> None:
+        self.layers[key] = layer
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def _members(self) -> dict[str, Any]:
+        # Paths such as "0.weight", as in PyTorch.
+        others = {name: item for name, item in vars(self).items() if name != "layers"}
+        return {str(i): layer for i, layer in enumerate(self.layers)} | others

@@ -1,0 +1,109 @@
+"""The update rules, with PyTorch's arguments, defaults and arithmetic."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dlcore.core.errors import InputError
+from dlcore.core.tensor import Tensor
+from dlcore.ops.pointwise import sqrt, where
+from dlcore.optim.optimizer import Optimizer, Setting, Updates
+
+
+class SGD(Optimizer):
+    """v = momentum * v + g; w = w - lr * v. Nesterov's form is from Sutskever et al., 2013."""
+
+    momentum = Setting(below=1)
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        if nesterov and (not momentum or dampening):
+            raise InputError("Nesterov's method needs momentum above 0 and no dampening")
+        super().__init__(parameters, lr, weight_decay)
+        self.momentum, self.dampening, self.nesterov = momentum, dampening, nesterov
+        if momentum:
+            self.slot("velocity")
+
+    def updates(self, grads: Sequence[Tensor]) -> Updates:
+        # The first gradient is taken whole.
+        undamped = where(self.steps == 0, 1.0, 1 - self.dampening)
+        for position, (weight, grad) in enumerate(zip(self.parameters, grads)):
+            if "weight_decay" in self.in_use:
+                grad = grad + self.weight_decay * weight
+            if "momentum" in self.in_use:
+                velocity = self.slot("velocity")[position]
+                faster = self.momentum * velocity + (undamped * grad if self.dampening else grad)
+                yield velocity, faster
+                grad = grad + self.momentum * faster if self.nesterov else faster
+            yield weight, weight - self.lr * grad
+
+
+class Adam(Optimizer):
+    """Kingma and Ba, 2015. Weight decay is added to the gradient."""
+
+    beta1 = Setting(below=1)
+    beta2 = Setting(below=1)
+    eps = Setting()
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(parameters, lr, weight_decay)
+        self.betas, self.eps = betas, eps
+        self.slot("mean")
+        self.slot("square")
+
+    @property
+    def betas(self) -> tuple[Any, Any]:
+        return self.beta1, self.beta2
+
+    @betas.setter
+    def betas(self, betas: tuple[float, float]) -> None:
+        self.beta1, self.beta2 = betas
+
+    def decayed(self, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return weight, grad + self.weight_decay * weight
+
+    def updates(self, grads: Sequence[Tensor]) -> Updates:
+        count = (self.steps + 1).astype(self.parameters[0].dtype)
+        step = self.lr / (1 - self.beta1**count)
+        unbias = 1 / sqrt(1 - self.beta2**count)
+        rate1, rate2 = 1 - self.beta1, 1 - self.beta2
+        states = zip(self.parameters, grads, self.slot("mean"), self.slot("square"))
+        for weight, grad, mean, square in states:
+            start, grad = (
+                self.decayed(weight, grad) if "weight_decay" in self.in_use else (weight, grad)
+            )
+            new_mean = mean + rate1 * (grad - mean)
+            new_square = square + rate2 * (grad * grad - square)
+            yield mean, new_mean
+            yield square, new_square
+            yield weight, start - step * new_mean / (sqrt(new_square) * unbias + self.eps)
+
+
+class AdamW(Adam):
+    """Adam with weight decay applied to the weights directly (Loshchilov and Hutter, 2019)."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(parameters, lr, betas, eps, weight_decay)
+
+    def decayed(self, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return weight - weight * self.lr * self.weight_decay, grad
