@@ -1,6 +1,6 @@
 """dlcore: a small, fast deep-learning framework with its own CPU and CUDA kernels."""
 
-from dlcore import losses, nn, optim
+from dlcore import data, losses, nn, optim
 from dlcore.backends import (
     describe_device,
     get_device,

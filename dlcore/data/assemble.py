@@ -1,0 +1,113 @@
+"""From what a reader found to a Dataset: classes, subsets and the validation split."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dlcore.core.errors import InputError
+from dlcore.data.dataset import Dataset, Found, Part, Split
+from dlcore.data.files import screen
+from dlcore.data.naming import some
+from dlcore.data.text import read_lines
+
+HELD_OUT = 0.1
+Classes = int | str | os.PathLike[str] | Sequence[str | int] | None
+
+
+def assemble(found: Found, source: str, classes: Classes, per_class: int | None) -> Dataset:
+    if per_class is not None and not (isinstance(per_class, int | np.integer) and per_class > 0):
+        raise InputError(f"per_class must be a whole number above 0, got {per_class!r}")
+    parts = {role: part for role, part in found.parts.items() if part.labels is not None}
+    if not parts:
+        raise InputError(
+            f"{source} has no labels, so it can be predicted (dlcore predict) but not trained on "
+            "or scored"
+        )
+    roles = [role for role in ("train", None, "val", "test") if role in parts]
+    val_role = next((role for role in roles[1:] if role), None)
+    unused = [role or "unnamed" for role in roles[1:] if role is None or role != val_role]
+    remarks = found.remarks + [f"the {role} part of {source} is not used" for role in unused]
+    names = _class_names(parts[roles[0]])
+    if val_role:
+        _check_val(parts[roles[0]].split, parts[val_role], names, source)
+    chosen = _choose(names, classes)
+    train = _labelled(parts[roles[0]], chosen)
+    if val_role:
+        train, val = train.subset(_first(train, per_class)), _labelled(parts[val_role], chosen)
+        screen([train, val], strict=True)
+        return Dataset(train, val, chosen, source, val_role == "test", remarks=remarks)
+    held = train.held_out(HELD_OUT)
+    used = held.copy()
+    used[~held] = _first(train.subset(~held), per_class)
+    whole = train.subset(used)
+    held = held[used][screen([whole], strict=True)[0]]
+    return Dataset(whole.subset(~held), whole.subset(held), chosen, source, False, whole, remarks)
+
+
+def _class_names(part: Part) -> list[str]:
+    """Names in order of name, numbers in order of number."""
+    assert part.labels is not None
+    return [str(label) for label in np.unique(part.labels).tolist()]
+
+
+def _check_val(train: Split, val: Part, names: list[str], source: str) -> None:
+    known = set(names)
+    if unknown := [repr(name) for name in _class_names(val) if name not in known]:
+        raise InputError(
+            f"{source}: the validation images have classes that the training images lack: "
+            f"{some(unknown, 20)}. Rename or remove them, or add training images of them"
+        )
+    if train.channels != val.split.channels:
+        raise InputError(
+            f"{source}: the training images have {train.channels} channels and the validation "
+            f"images {val.split.channels}; convert one to match"
+        )
+
+
+def _choose(names: list[str], classes: Classes) -> list[str]:
+    if classes is None:
+        return names
+    if isinstance(classes, str) and classes.removeprefix("-").isdecimal():
+        classes = int(classes)
+    if isinstance(classes, int | np.integer):
+        if not 1 <= classes <= len(names):
+            raise InputError(f"classes must be from 1 to the data's {len(names)}, got {classes}")
+        return names[:classes]
+    if isinstance(classes, str | os.PathLike):
+        if not Path(classes).is_file():
+            raise InputError(f"classes takes a count or a file of names, but {classes} is neither")
+        classes = read_lines(Path(classes))
+    lookup = {name.casefold(): name for name in names} | {name: name for name in names}
+    wanted = {str(line).strip(): _match(str(line).strip(), lookup) for line in classes}
+    unknown = [repr(line) for line, name in wanted.items() if line and name is None]
+    chosen = set(wanted.values())
+    if unknown or not any(chosen):
+        raise InputError(
+            f"the data has no class {some(unknown) or 'in that empty list'}; name one a line, from "
+            f"{some(names, 10)}"
+        )
+    return [name for name in names if name in chosen]
+
+
+def _match(line: str, lookup: dict[str, str]) -> str | None:
+    """The class that a line names. ImageNet's lists add words to each: "n01440764 tench"."""
+    wordnet = line[:9] if line[1:9].isdecimal() and not line[9:10].isalnum() else line
+    spellings = (line, line.casefold(), line.strip('",;').casefold(), wordnet.casefold())
+    return next((lookup[text] for text in spellings if text in lookup), None)
+
+
+def _labelled(part: Part, classes: list[str]) -> Split:
+    """The samples of these classes, numbered by name."""
+    assert part.labels is not None
+    numbers = {name: number for number, name in enumerate(classes)}
+    names, inverse = np.unique(part.labels, return_inverse=True)
+    labels = np.array([numbers.get(str(name), -1) for name in names.tolist()], np.int32)[inverse]
+    split = part.split.subset(labels >= 0)
+    split.labels = labels[labels >= 0]
+    return split
+
+
+def _first(split: Split, per_class: int | None) -> np.ndarray:
+    return np.ones(len(split), bool) if per_class is None else split.ranks("subset") < per_class
