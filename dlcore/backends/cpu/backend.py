@@ -1,0 +1,54 @@
+"""Which kernel runs each operation."""
+
+import itertools
+from collections.abc import Sequence
+
+from dlcore.backends.cpu import kernels
+from dlcore.backends.cpu.kernels.unpooled import absorb_unpooling
+from dlcore.backends.cpu.plan import NativeKernel, NativeLaunch, joined
+from dlcore.backends.cpu.target import Target, host_target
+from dlcore.backends.cpu.workers import aligned_bytes
+from dlcore.backends.reference import ReferenceKernel
+from dlcore.core.backend import Backend, Kernel, Launch
+from dlcore.core.graph import Graph
+from dlcore.core.op import Op
+from dlcore.core.spec import Array, Spec
+from dlcore.ops.fused import Chain
+
+ALIGN_FROM = 1 << 14  # bytes; aligning smaller arrays costs more than it saves
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self, target: Target | None = None) -> None:
+        super().__init__()
+        self.target = target or host_target()
+        self.description = f"{self.target.cpu}, {32 * self.target.lanes}-bit vectors"
+
+    def empty(self, spec: Spec) -> Array:
+        nbytes = spec.nbytes
+        if nbytes < ALIGN_FROM:
+            return super().empty(spec)
+        return aligned_bytes(nbytes).view(spec.dtype).reshape(spec.shape)
+
+    def arena(self, nbytes: int) -> Array:
+        return aligned_bytes(nbytes)
+
+    def build(self, op: Op, inputs: tuple[Spec, ...]) -> Kernel:
+        plan = kernels.plan(op, inputs, self.target)
+        return NativeKernel(plan) if plan else ReferenceKernel(op, self.xp)
+
+    def record(self, launches: Sequence[Launch]) -> Launch:
+        merged: list[Launch] = []
+        for _, run in itertools.groupby(launches, type):
+            alike = list(run)
+            native = [launch for launch in alike if isinstance(launch, NativeLaunch)]
+            merged += [joined(native)] if native else alike
+        return merged[0] if len(merged) == 1 else super().record(merged)
+
+    def can_chain(self, chain: Op, inputs: tuple[Spec, ...]) -> bool:
+        return isinstance(chain, Chain) and kernels.can_chain(chain)
+
+    def before_fusion(self, graph: Graph) -> None:
+        absorb_unpooling(graph)

@@ -1,0 +1,113 @@
+"""Indexed views of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dlcore.backends.cpu.builder.values import Index, Val, from_lanes, type_name
+from dlcore.core.spec import BOOL, UINT8, Shape, strides_of
+
+if TYPE_CHECKING:
+    from dlcore.backends.cpu.builder.code import Code
+
+
+@dataclass(frozen=True)
+class View:
+    """Like a NumPy view, with no bounds checks. Strides count elements.
+
+    `view[i, j]` drops leading axes; `view.at(i, j)` moves the origin and keeps them.
+    """
+
+    code: Code
+    base: str | Callable[[], str]  # a pointer; or how to get it in the function being emitted
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+    offset: int = 0  # kept apart, so that unrolled code addresses memory by displacement
+
+    @property
+    def _stored(self) -> np.dtype:
+        return UINT8 if self.dtype == BOOL else self.dtype
+
+    def _pointer(self, offset: Index) -> str:
+        base = self.base if isinstance(self.base, str) else self.base()
+        if isinstance(offset, int) and offset == 0:
+            return base
+        distance = offset.name if isinstance(offset, Val) else offset
+        return self.code.emit(
+            f"getelementptr {type_name(self._stored)}, ptr {base}, i64 {distance}"
+        )
+
+    def moved(self, elements: Index) -> View:
+        if isinstance(elements, Val):
+            return replace(self, base=self._pointer(elements))
+        return replace(self, offset=self.offset + elements)
+
+    def at(self, *indices: Index) -> View:
+        terms = [index * stride for index, stride in zip(indices, self.strides) if stride]
+        known = sum(term for term in terms if not isinstance(term, Val))
+        return self.moved(sum(term for term in terms if isinstance(term, Val))).moved(known)
+
+    def __getitem__(self, indices: Any) -> View:
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        return self.at(*indices).strided(self.shape[len(indices) :], self.strides[len(indices) :])
+
+    def strided(self, shape: Sequence[int], strides: Sequence[int]) -> View:
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
+    def reshaped(self, *shape: int) -> View:
+        """The memory from here on, as a C-ordered array."""
+        return self.strided(shape, strides_of(shape))
+
+    def transposed(self, *axes: int) -> View:
+        return self.strided([self.shape[i] for i in axes], [self.strides[i] for i in axes])
+
+    def load(self, lanes: int = 1, stride: int = 1) -> Val:
+        """The elements from the origin on. With a stride of 0 it is one scalar."""
+        if lanes > 1 and stride > 1:
+            return from_lanes([self.moved(i * stride).load() for i in range(lanes)], lanes)
+        lanes = lanes if stride else 1
+        pointer, size = self._pointer(self.offset), self.dtype.itemsize
+        text = f"load {type_name(self._stored, lanes)}, ptr {pointer}, align {size}"
+        return self.code.value(text, self._stored, lanes).astype(self.dtype)
+
+    def store(self, value: Val) -> None:
+        value = value.astype(self.dtype).astype(self._stored)
+        self.code.do(
+            f"store {value}, ptr {self._pointer(self.offset)}, align {self.dtype.itemsize}"
+        )
+
+    def add(self, value: Val) -> None:
+        self.store(self.load(value.lanes) + value)
+
+    def prefetch(self) -> None:
+        """Ask for the origin's cache line to be brought to L2. Any address is safe."""
+        self.code.do(
+            f"call void @llvm.prefetch.p0(ptr {self._pointer(self.offset)}, i32 0, i32 2, i32 1)"
+        )
+
+    # For the thread pool: int64 words that threads share, all sequentially consistent.
+
+    def address(self) -> Val:
+        return self.code.value(f"ptrtoint ptr {self._pointer(self.offset)} to i64", self.dtype, 1)
+
+    def atomic_load(self) -> Val:
+        text = f"load atomic i64, ptr {self._pointer(self.offset)} seq_cst, align 8"
+        return self.code.value(text, self.dtype, 1)
+
+    def atomic(self, operation: str, value: Index) -> None:
+        """`operation` is "xchg" or "add"."""
+        operand = value.name if isinstance(value, Val) else value
+        self.code.emit(
+            f"atomicrmw {operation} ptr {self._pointer(self.offset)}, i64 {operand} seq_cst"
+        )
+
+    def swap_if(self, expected: Val, value: Val) -> Val:
+        """Store `value` if the word still holds `expected`, and say whether it did."""
+        pointer = self._pointer(self.offset)
+        pair = self.code.emit(f"cmpxchg ptr {pointer}, {expected}, {value} seq_cst seq_cst")
+        return self.code.value(f"extractvalue {{i64, i1}} {pair}, 1", BOOL, 1)

@@ -1,0 +1,43 @@
+"""A convolution's gradients can read the pooled gradient, so that the full one is never stored."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dlcore.core.graph import Graph, Node
+from dlcore.core.op import Op
+from dlcore.core.spec import Array, Spec
+from dlcore.ops.conv import ConvInputGrad, ConvWeightGrad
+from dlcore.ops.pool import Unpool
+
+
+@dataclass(frozen=True)
+class Unpooled(Op):
+    """(the gradient's other input, values, places) -> `then` of the unpooled values."""
+
+    then: ConvInputGrad | ConvWeightGrad
+    unpool: Unpool
+
+    @property
+    def label(self) -> str:
+        return f"Unpool > {self.then.label}"
+
+    def _ordered(self, other: Any, maps: Any) -> tuple[Any, Any]:
+        return (maps, other) if isinstance(self.then, ConvInputGrad) else (other, maps)
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return self.then.infer(*self._ordered(inputs[0], self.unpool.infer(*inputs[1:])))
+
+    def reference(self, xp: Any, *inputs: Array) -> Array:
+        maps = self.unpool.reference(xp, *inputs[1:])
+        return self.then.reference(xp, *self._ordered(inputs[0], maps))
+
+
+def absorb_unpooling(graph: Graph) -> None:
+    producers = graph.producers()
+    for position, node in enumerate(graph.nodes):
+        if isinstance(node.op, ConvInputGrad | ConvWeightGrad):
+            maps, other = node.inputs if isinstance(node.op, ConvInputGrad) else node.inputs[::-1]
+            source = producers.get(maps)
+            if source and isinstance(source.op, Unpool):
+                op = Unpooled(node.op, source.op)
+                graph.nodes[position] = Node(op, (other, *source.inputs), node.outputs)
