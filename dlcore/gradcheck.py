@@ -8,16 +8,16 @@ import numpy as np
 from dlcore import backends
 from dlcore.core import context
 from dlcore.core.autograd import grad
+from dlcore.core.errors import InputError
 from dlcore.core.spec import FLOAT64
 from dlcore.core.tensor import Tensor, tensor
+from dlcore.ops.shape import stack
 
 STEP = 1e-6
 MAX_ELEMENTS = 64  # of each input; larger inputs are sampled
 
 
-def check_gradients(
-    function: Callable[..., Tensor], *inputs: Any, tolerance: float = 1e-6
-) -> float:
+def check_gradients(function: Callable[..., Any], *inputs: Any, tolerance: float = 1e-6) -> float:
     """Compare the gradients of `function(*inputs)` with central differences.
 
     It runs in float64 on the "numpy" device, whatever the current one. Floating-point inputs are
@@ -25,6 +25,8 @@ def check_gradients(
     largest element, and raises AssertionError if that exceeds `tolerance`.
     """
     arrays = [np.asarray(values) for values in inputs]
+    if not any(array.dtype.kind == "f" for array in arrays):
+        raise InputError("check_gradients needs a floating-point input after the function")
     before, context.device.chosen = context.device.chosen, backends.load("numpy")
     try:
         tensors = [tensor(a, FLOAT64 if a.dtype.kind == "f" else None) for a in arrays]
@@ -42,14 +44,15 @@ def check_gradients(
     return max(errors.values())
 
 
-def _error(function: Callable[..., Tensor], tensors: list[Tensor], x: Tensor) -> float:
+def _error(function: Callable[..., Any], tensors: list[Tensor], x: Tensor) -> float:
     # The caller's mode is kept, so that batch norm can be checked inside dl.training().
     scope = context.training if context.is_training() else context.recording
 
     def loss() -> Tensor:
         # Random weights, so that errors in different outputs cannot cancel.
-        result = function(*tensors)
-        return (result * np.random.default_rng(0).standard_normal(result.shape)).sum()
+        returned, rng = function(*tensors), np.random.default_rng(0)
+        results = returned if isinstance(returned, tuple | list) else [returned]
+        return stack([(y * rng.standard_normal(y.shape)).sum() for y in results]).sum()
 
     def nudged(element: int, step: float) -> float:
         moved = values.copy()

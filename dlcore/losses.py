@@ -4,6 +4,7 @@ from typing import Any
 
 from dlcore.core import context, faults
 from dlcore.core.autograd import with_gradient
+from dlcore.core.checks import check_numbers
 from dlcore.core.errors import InputError
 from dlcore.core.spec import INT32
 from dlcore.core.tensor import Tensor, as_tensor
@@ -20,7 +21,7 @@ def _reduced(losses: Tensor, reduction: str, count: Any) -> Tensor:
 
 
 def _check_classification(logits: Tensor, labels: Tensor, weight: Tensor | None) -> None:
-    if logits.ndim < 2 or labels.shape != logits.shape[:-1]:
+    if logits.ndim < 1 or labels.shape != logits.shape[:-1]:
         raise InputError(
             "cross_entropy takes logits (batch, classes) and labels (batch,), but got "
             f"{logits.shape} and {labels.shape}: labels are class numbers, not one-hot rows"
@@ -48,8 +49,7 @@ def cross_entropy(
     `weight` scales each class's term; the mean then divides by the labels' total weight.
     `label_smoothing` moves that share of the target evenly onto all classes.
     """
-    if not 0 <= label_smoothing <= 1:
-        raise InputError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
+    check_numbers(1, label_smoothing=label_smoothing)
     (logits,), labels = as_floats("cross_entropy", logits), as_tensor(labels)
     weight = None if weight is None else as_tensor(weight).astype(logits.dtype)
     _check_classification(logits, labels, weight)

@@ -3,6 +3,7 @@
 import math
 import os
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 
 from dlcore.core.errors import InputError
@@ -32,9 +33,9 @@ def available_cores(cgroup: Path = CGROUP) -> int:
 def set_threads(count: int | None) -> None:
     """Use `count` threads, or with None every core available. Results do not depend on it."""
     global _chosen
-    if count is not None and not (isinstance(count, int) and 1 <= count <= MAX_THREADS):
+    if count is not None and not (isinstance(count, Integral) and 1 <= count <= MAX_THREADS):
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, got {count!r}")
-    _chosen = count
+    _chosen = count and int(count)
 
 
 def get_threads() -> int:

@@ -6,18 +6,26 @@ is a comparison by identity, at C speed, so it can run on every call.
 """
 
 import dataclasses
+import dis
 import random
 import sys
 import sysconfig
 from argparse import Namespace
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from enum import Enum
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
-from operator import is_
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from operator import call, is_
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -26,11 +34,11 @@ from dlcore.compiler.trace import PACKAGE
 from dlcore.core.graph import Value
 from dlcore.core.tensor import Tensor
 
-LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    PACKAGE + "/",
-)
+LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), PACKAGE)
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype, Enum)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+# Methods that run although the user's code need not name them.
+HOOKS = ("__call__", "__getattr__", "__getitem__", "__iter__", "forward", "updates")
 # Anything larger is data, not a setting, and is left to the repeated traces.
 MAX_ITEMS = 10_000
 MAX_ARRAY_BYTES = 1 << 16
@@ -42,22 +50,35 @@ class Watched:
 
 
 @cache
-def _is_users(module: str) -> bool:
-    if module in sys.builtin_module_names:
-        return False
-    return not (getattr(sys.modules.get(module), "__file__", None) or "").startswith(LIBRARIES)
+def _is_library(module: str) -> bool:
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module in sys.builtin_module_names or path.startswith(LIBRARIES)
 
 
-@cache
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(item) for item in code.co_consts if isinstance(item, CodeType))
-    return frozenset(code.co_names).union(*inner)
+@lru_cache(maxsize=1024)
+def _reads(code: CodeType) -> list[list[str]]:
+    """Each dotted name that the code reads. It starts with a global's name, or else with ""."""
+    paths: list[list[str]] = [[""]]
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            paths[-1].append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            paths.append([step.argval if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") else ""])
+    strings = ["", *(item for item in code.co_consts if isinstance(item, str))]  # for getattr
+    inner = [path for item in code.co_consts if isinstance(item, CodeType) for path in _reads(item)]
+    return [path for path in [*paths, strings, *inner] if path != [""]]
 
 
 def _contents(cell: Any) -> Any:
-    with suppress(ValueError):
+    try:
         return cell.cell_contents
-    return MISSING
+    except ValueError:
+        return MISSING
+
+
+def _fields(record: Any) -> tuple[Any, ...]:
+    names = getattr(record, "__dict__", record.__dataclass_fields__)
+    return tuple(getattr(record, name) for name in names)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -66,54 +87,112 @@ def same(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b):
         return False
+    if isinstance(a, PLAIN):
+        return repr(a) == repr(b)  # unlike ==, right for NaN and -0.0
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, Tensor):  # leftovers of tracing, which raise if they are used
         return isinstance(a.data, Value) and isinstance(b.data, Value)
-    if (
-        dataclasses.is_dataclass(a)
-        and isinstance(a, Hashable)
-        and not isinstance(a, Watched | type)
-    ):
-        return same(tuple(vars(a).values()), tuple(vars(b).values()))
-    return isinstance(a, PLAIN) and repr(a) == repr(b)
+    if isinstance(a, MethodType):
+        return a == b
+    is_record = dataclasses.is_dataclass(a) and not isinstance(a, Watched | type)
+    return is_record and isinstance(a, Hashable) and same(_fields(a), _fields(b))
 
 
-class Guard:
-    def __init__(self, roots: Iterable[Any], arrays: Iterable[Any] = ()) -> None:
-        self._views: list[Collection[Any]] = []  # live views of containers
-        self._cells: list[Any] = []
-        self._spaces: list[Any] = []  # with _keys: single entries of namespaces
-        self._keys: list[str] = []
-        self._arrays = {id(array): array for array in arrays}
-        self._generators: list[Any] = []
-        self._names = {"__call__", "forward"}
-        self._objects: list[tuple[Any, set[str]]] = []  # namespaces, and their names seen so far
+class Walk:
+    """Finds the places that the roots can read."""
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self.views: list[Collection[Any]] = []  # live views of containers
+        self.places: list[Callable[[], Any]] = []  # each reads one variable or attribute
+        self.arrays: list[np.ndarray] = []
+        self.generators: list[Any] = []
+        # The function's own package is the user's, even if it is installed like a library.
+        modules = [getattr(root, "__module__", None) or "" for root in roots if callable(root)]
+        self._packages = {module.partition(".")[0] for module in modules} - {"dlcore", "numpy"}
+        self._names = set(HOOKS)  # the attributes that the code reads, of whatever object
+        self._objects: list[tuple[Any, set[str]]] = []  # each with the names looked up in it
         self._seen: dict[int, Any] = {}
         self._pending = list(roots)
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
-            for space, seen in self._objects:
-                self._watch_entries(space, (self._names & space.keys()) - seen)
-                seen |= self._names
-        self.refresh()
+            for item, done in self._objects:
+                self._watch_attributes(item, self._names - done)
+                done |= self._names
+
+    def _is_users(self, module: str | None) -> bool:
+        return not module or module.partition(".")[0] in self._packages or not _is_library(module)
+
+    def _watch(self, read: Callable[..., Any], *arguments: Any) -> None:
+        self.places.append(partial(read, *arguments))
+        self._pending.append(read(*arguments))
 
     def _watch_view(self, view: Collection[Any]) -> None:
         if len(view) <= MAX_ITEMS:
-            self._views.append(view)
+            self.views.append(view)
             self._pending += view
 
-    def _watch_entries(self, space: Any, names: Iterable[str]) -> None:
+    def _watch_object(self, item: Any) -> None:
+        """Only attributes that the code names, so that a step counter beside them is free."""
+        self._objects.append((item, set()))
+        self._watch(len, getattr(item, "__dict__", {}))  # a new one may hide its class's
+
+    def _watch_attributes(self, item: Any, names: set[str]) -> None:
+        space = getattr(item, "__dict__", {})
         for name in names:
-            self._spaces.append(space)
-            self._keys.append(name)
-            self._pending.append(space[name])
+            if name in space:
+                self._watch(space.get, name, MISSING)
+            elif isinstance(getattr(type(item), name, None), MemberDescriptorType):  # a slot
+                self._watch(getattr, item, name, MISSING)
 
     def _visit(self, item: Any) -> None:
         if isinstance(item, (*PLAIN, Tensor)) or id(item) in self._seen:
             return
         self._seen[id(item)] = item
+        if isinstance(item, FunctionType):
+            self._visit_function(item)
+        elif isinstance(item, MethodType):
+            self._pending += [item.__func__, item.__self__]
+        elif isinstance(item, BuiltinMethodType):
+            self._pending.append(item.__self__)
+        elif isinstance(item, partial):
+            self._pending += [item.func, item.args, item.keywords]
+        elif isinstance(item, property):
+            self._pending.append(item.fget)
+        elif isinstance(item, staticmethod | classmethod):
+            self._pending.append(item.__func__)
+        elif isinstance(item, GENERATORS) or item is np.random or item is random:
+            self.generators.append(item)
+        elif isinstance(item, ModuleType):
+            if self._is_users(item.__name__):
+                self._watch_object(item)
+        elif isinstance(item, type):
+            for base in item.__mro__:
+                if self._is_users(base.__module__):
+                    self._watch_object(base)
+        else:
+            self._visit_contents(item)
+            self._visit_object(item)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        for cell in function.__closure__ or ():
+            self._watch(_contents, cell)
+        self._pending += [function.__defaults__, function.__kwdefaults__]
+        space, paths = function.__globals__, _reads(function.__code__)
+        for first, *attributes in paths:
+            root = space.get(first)
+            if root is np and "random" in attributes:
+                self._pending.append(np.random)
+            # `dl.losses` says nothing about an attribute `losses` of the user's objects.
+            if not isinstance(root, ModuleType) or self._is_users(root.__name__):
+                self._names.update(attributes)
+        if self._is_users(space.get("__name__")):
+            self._watch(getattr, function, "__code__")  # notebooks reload code in place
+            for name in {path[0] for path in paths} - {""}:
+                self._watch(space.get, name, MISSING)
+
+    def _visit_contents(self, item: Any) -> None:
         if isinstance(item, dict):
             self._watch_view(item.keys())
             self._watch_view(item.values())
@@ -121,69 +200,43 @@ class Guard:
             self._watch_view(item)
         elif isinstance(item, tuple):
             self._pending += item[:MAX_ITEMS]
-        elif isinstance(item, np.ndarray):
-            if item.nbytes <= MAX_ARRAY_BYTES:
-                self._arrays[id(item)] = item
-        elif isinstance(item, np.random.Generator | np.random.RandomState | random.Random):
-            self._generators.append(item)
-        elif isinstance(item, FunctionType):
-            self._visit_function(item)
-        elif isinstance(item, MethodType):
-            self._pending += [item.__func__, item.__self__]
-        elif isinstance(item, partial):
-            self._pending += [item.func, item.args, item.keywords]
-        elif isinstance(item, property):
-            self._pending.append(item.fget)
-        elif isinstance(item, ModuleType):
-            if item is np or item is np.random or item is random:
-                self._generators.append(random if item is random else np.random)
-            elif _is_users(item.__name__):
-                self._objects.append((vars(item), set()))
-        elif isinstance(item, type):
-            owned = [base for base in item.__mro__ if _is_users(base.__module__)]
-            self._objects += [(vars(base), set()) for base in owned]
-        else:
-            self._visit_object(item)
-
-    def _visit_function(self, function: FunctionType) -> None:
-        cells = function.__closure__ or ()
-        self._cells += cells
-        self._pending += [*map(_contents, cells), function.__defaults__, function.__kwdefaults__]
-        names = _names_in(function.__code__)
-        self._names |= names
-        if _is_users(function.__module__):
-            self._watch_entries(function.__globals__, names & function.__globals__.keys())
+        elif isinstance(item, np.ndarray) and item.nbytes <= MAX_ARRAY_BYTES:
+            self.arrays.append(item)
 
     def _visit_object(self, item: Any) -> None:
         self._pending.append(type(item))
-        space = getattr(item, "__dict__", {})
         if isinstance(item, Watched):
-            self._watch_view(space.values())
-        elif isinstance(item, SimpleNamespace | Namespace) or _is_users(type(item).__module__):
-            # Only attributes that the code names, so that a step counter beside them is free.
-            self._objects.append((space, set()))
+            self._watch_view(vars(item).values())
+        elif isinstance(item, SimpleNamespace | Namespace) or self._is_users(type(item).__module__):
+            self._watch_object(item)
         else:
-            self._pending.append(space.get("__wrapped__"))
+            self._pending.append(getattr(item, "__dict__", {}).get("__wrapped__"))
+
+
+class Guard:
+    """What the roots can read, and `arrays`, as they are now."""
+
+    def __init__(self, roots: Sequence[Any], arrays: Iterable[Any] = ()) -> None:
+        walk = Walk(roots)
+        self._views, self._places, self._generators = walk.views, walk.places, walk.generators
+        self._arrays = list({id(array): array for array in (*walk.arrays, *arrays)}.values())
+        self.refresh()
 
     def _current(self) -> list[Any]:
-        return [
-            *map(len, self._views),
-            *chain.from_iterable(self._views),
-            *map(_contents, self._cells),
-            *[space.get(key, MISSING) for space, key in zip(self._spaces, self._keys)],
-        ]
+        views = self._views
+        return [*map(len, views), *chain.from_iterable(views), *map(call, self._places)]
 
     def refresh(self) -> None:
         """Accept the present state."""
         self._held = self._current()
-        self._bytes = [array.tobytes() for array in self._arrays.values()]
+        self._bytes = [array.tobytes() for array in self._arrays]
 
     def holds(self) -> bool:
         now = self._current()
         return (
             len(now) == len(self._held)
             and (all(map(is_, now, self._held)) or all(map(same, now, self._held)))
-            and self._bytes == [array.tobytes() for array in self._arrays.values()]
+            and (not self._arrays or self._bytes == [array.tobytes() for array in self._arrays])
         )
 
     def random_states(self) -> list[Any]:
@@ -194,6 +247,8 @@ class Guard:
 def _random_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
+    if isinstance(generator, random.SystemRandom):  # it has none: a later trace will differ
+        return None
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
     _, words, *position = generator.get_state()

@@ -1,5 +1,6 @@
 """Running a function on stand-in tensors, to record its graph."""
 
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 
 from dlcore.compiler.tree import map_leaves
 from dlcore.core import context
+from dlcore.core.convert import scalar
 from dlcore.core.errors import TraceError
 from dlcore.core.executor import Executor, HostCheck
 from dlcore.core.graph import Graph, Node, Value
@@ -19,7 +21,7 @@ from dlcore.core.tensor import Tensor, stored
 from dlcore.ops.pointwise import Constant
 from dlcore.ops.shape import Reshape
 
-PACKAGE = str(Path(__file__).parent.parent)
+PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class Tracer(Executor):
         return value
 
     def constant(self, value: float, dtype: np.dtype) -> Any:
-        bits = np.asarray(value).astype(dtype).tobytes()
+        bits = scalar(value, dtype).tobytes()
         return self._add(Constant(bits, dtype), (), [Spec((), dtype)])[0]
 
     def view(self, tensor: Tensor, shape: Shape) -> Any:
@@ -149,13 +151,14 @@ class Tracer(Executor):
             "and read it outside, use dl.where in place of `if`, or remove @dl.compile"
         )
 
-    def check_on_host(self, tensor: Tensor, check: HostCheck) -> None:
+    def check_on_host(self, tensor: Tensor, check: HostCheck) -> bool:
         value = self._value(tensor)
         value = self._reshaped.get(value, value)
         if value in self.graph.arguments:
             self.host_checks.append((self.graph.arguments.index(value), check))
         elif value in self.constants:
             check(self.constants[value])
+        return False
 
     def note_gradient(self) -> None:
         self.takes_gradient = True
@@ -166,7 +169,7 @@ class Tracer(Executor):
 
 def users_line() -> str:
     """The innermost line of the call stack that is not dlcore's or NumPy's."""
-    libraries = (PACKAGE + "/", str(Path(np.__file__).parent))
+    libraries = (PACKAGE, str(Path(np.__file__).parent))
     frames = [f for f in traceback.extract_stack() if not f.filename.startswith(libraries)]
     frame = frames[-1]
     return f"{frame.filename}, line {frame.lineno}: {frame.line or ''}"

@@ -1,5 +1,6 @@
 """Which dtype an array from outside gets."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,40 +13,71 @@ DTYPES = (FLOAT32, INT32, UINT8, BOOL, UINT16, UINT32)
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(type(value), "__cuda_array_interface__")
+    """Whether it is an array of NumPy's, CuPy's or another library's."""
+    kind = type(value)
+    return hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+
+
+def native(values: Any) -> Array:
+    """A NumPy or CuPy array as it is, and anything else as a NumPy array."""
+    if type(values) is np.ndarray:
+        return values
+    if hasattr(type(values), "__cuda_array_interface__") and isinstance(values.dtype, np.dtype):
+        return values
+    if np.ma.is_masked(values):
+        raise InputError("a tensor cannot have masked values: choose theirs with .filled()")
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"these values do not form an array: {error}") from None
+
+
+def _is_supported(dtype: np.dtype) -> bool:
+    return dtype in DTYPES or (dtype == FLOAT64 and context.backend().has_float64)
 
 
 def checked_dtype(dtype: Any) -> np.dtype:
     """The dtype that a user named. Python's `float` and `int` mean 32 bits."""
-    found = np.dtype(FLOAT32 if dtype is float else INT32 if dtype is int else dtype)
-    if found in DTYPES or (found == FLOAT64 and context.backend().has_float64):
-        return found
-    names = ", ".join(map(str, DTYPES))
-    raise InputError(f'tensors cannot be {found}: use {names}, or float64 on the "numpy" device')
+    with suppress(TypeError):
+        found = np.dtype(FLOAT32 if dtype is float else INT32 if dtype is int else dtype)
+        if _is_supported(found):
+            return found
+    names, name = ", ".join(map(str, DTYPES)), getattr(dtype, "__name__", dtype)
+    raise InputError(f'tensors cannot be {name}: use {names}, or float64 on the "numpy" device')
+
+
+def check_fits(array: Array, dtype: np.dtype) -> None:
+    """Refuse values that `dtype` would turn into unrelated ones."""
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"a tensor holds real numbers, but these values are {array.dtype}")
+    if dtype.kind in "iu" and array.dtype != dtype and array.size:
+        limits, low, high = np.iinfo(dtype), array.min().item(), array.max().item()
+        if not limits.min <= low <= high <= limits.max:
+            raise InputError(f"values from {low} to {high} do not fit in {dtype}: use float32")
 
 
 def storage_dtype(array: Array) -> np.dtype:
     """The array's own dtype if kernels have it, or else the 32-bit one of its kind."""
-    dtype = array.dtype
-    if dtype in DTYPES or (dtype == FLOAT64 and context.backend().has_float64):
-        return dtype
-    if dtype.kind == "f":
-        return FLOAT32
-    if dtype.kind not in "iu":
-        raise InputError(f"a tensor holds real numbers, but this array's dtype is {dtype}")
-    if array.size and not -(2**31) <= int(array.min()) <= int(array.max()) < 2**31:
-        raise InputError("these integers do not fit in 32 bits: convert them to float32")
-    return INT32
+    if _is_supported(array.dtype):
+        return array.dtype
+    dtype = FLOAT32 if array.dtype.kind == "f" else INT32
+    check_fits(array, dtype)
+    return dtype
 
 
 def as_array(values: Any, dtype: Any = None) -> Array:
     """An array as it is; numbers and nested lists as a host array, with floats as float32."""
-    if not is_array(values):
-        try:
-            values = np.asarray(values)
-        except ValueError as error:
-            raise InputError(f"these values do not form an array: {error}") from None
-        if values.dtype == FLOAT64 and dtype is None:
-            values = values.astype(FLOAT32)
-    check_size(values.shape)
-    return values
+    array = native(values)
+    check_size(array.shape)
+    if dtype is None and array.dtype == FLOAT64 and not is_array(values):
+        return array.astype(FLOAT32)
+    return array
+
+
+def scalar(value: float, dtype: np.dtype) -> np.ndarray:
+    """A Python number as an array with no axes."""
+    try:
+        return np.array(value, dtype)
+    except (OverflowError, ValueError):
+        message = f"{value} does not fit in {dtype}: convert the tensor with .astype()"
+        raise InputError(message) from None

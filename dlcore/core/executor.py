@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlcore.core import context
+from dlcore.core.convert import scalar
 from dlcore.core.op import Op
 from dlcore.core.spec import Array, Shape, Spec
 
@@ -34,7 +35,7 @@ class Executor:
         return context.backend().copy(array, dtype)
 
     def constant(self, value: float, dtype: np.dtype) -> Any:
-        return self.upload(np.array(value, dtype), dtype)
+        return self.upload(scalar(value, dtype), dtype)
 
     def view(self, tensor: Tensor, shape: Shape) -> Any:
         """The tensor's present values under another shape."""
@@ -51,10 +52,12 @@ class Executor:
     def read(self, tensor: Tensor) -> np.ndarray:
         return context.backend().download(tensor.array())
 
-    def check_on_host(self, tensor: Tensor, check: HostCheck) -> None:
-        """Run `check` before any launch, if that needs no wait for the device."""
-        if isinstance(tensor.data, np.ndarray):
+    def check_on_host(self, tensor: Tensor, check: HostCheck) -> bool:
+        """Run `check` before any launch, if that needs no wait. True if that settles it."""
+        is_on_host = isinstance(tensor.data, np.ndarray)
+        if is_on_host:
             check(tensor.data)
+        return is_on_host
 
     def note_gradient(self) -> None:
         """Called by `dl.grad`."""

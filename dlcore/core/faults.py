@@ -54,9 +54,9 @@ def check_range(indices: Tensor, start: int, stop: int, code: int) -> None:
         if array.min() < start or array.max() >= stop:
             raise error_for(code)
 
-    executor().check_on_host(indices, check)
-    indices = indices.astype(INT32)
-    _flag_if(((indices < start) | (indices >= stop)).max(), code)
+    if not executor().check_on_host(indices, check):
+        indices = indices.astype(INT32)
+        _flag_if(((indices < start) | (indices >= stop)).max(), code)
 
 
 def guarded_assign(target: Tensor, value: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Shapes and dtypes."""
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,8 +41,16 @@ class Spec(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+def as_shape(lengths: Any) -> Shape:
+    """One length or several, as Python's integers."""
+    try:
+        return tuple(map(operator.index, lengths if np.iterable(lengths) else [lengths]))
+    except TypeError:
+        raise InputError(f"a shape is made of whole numbers, but got {lengths!r}") from None
+
+
 def check_size(shape: Shape) -> None:
-    if any(length < 1 for length in shape):
+    if min(shape, default=1) < 1:
         raise InputError(f"a tensor of shape {shape} would be empty: every axis needs an element")
     if math.prod(shape) > MAX_ELEMENTS:
         raise InputError(

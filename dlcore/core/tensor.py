@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dlcore.core import context
-from dlcore.core.convert import as_array, checked_dtype, storage_dtype
-from dlcore.core.errors import InputError, TraceError
+from dlcore.core.convert import as_array, check_fits, checked_dtype, storage_dtype
+from dlcore.core.errors import InputError, TraceError, UsageError
 from dlcore.core.executor import executor
 from dlcore.core.graph import Value
 from dlcore.core.op import Op, output_specs
@@ -39,10 +39,27 @@ def _operator(name: str, *fixed: str, swap: bool = False) -> Callable[..., Tenso
     return method
 
 
+def _augmented(name: str, symbol: str) -> Callable[..., Tensor]:
+    """`x += y` makes a new tensor, so on a layer's own it would silently change nothing."""
+
+    def method(self: Tensor, other: Any) -> Tensor:
+        if self.in_layer:
+            raise UsageError(
+                f"`{symbol}=` would make a new tensor and leave the layer's as it is: "
+                f"change it with x.assign(x {symbol} y), or write z = x {symbol} y"
+            )
+        return _functions["pointwise"](name, self, other)
+
+    return method
+
+
 class Tensor:
     """An array on the current device. Only `assign` changes one, and it changes no other."""
 
-    __slots__ = ("__weakref__", "backend", "data", "origin", "pinned", "shared", "spec", "version")
+    __slots__ = (
+        "__weakref__", "backend", "data", "in_layer", "origin", "pinned", "shared", "spec",
+        "version",
+    )  # fmt: skip
     __array_ufunc__ = None  # so that `array + tensor` comes to __radd__
 
     def __init__(self, data: Any, spec: Spec) -> None:
@@ -53,6 +70,7 @@ class Tensor:
         self.version = 0
         self.shared = False  # another tensor may read the same memory
         self.pinned = False  # the memory is this tensor's alone, and stays where it is
+        self.in_layer = False  # known to be a layer's parameter or buffer
 
     @property
     def shape(self) -> Shape:
@@ -76,8 +94,9 @@ class Tensor:
         """The array behind this tensor, brought to the current device first. Do not edit it."""
         if isinstance(self.data, Value):
             raise TraceError(
-                "this tensor was made inside a compiled function and kept by a side effect: "
-                "return it, or store it with .assign() into a tensor made outside"
+                "this tensor was made inside a compiled function and has no values outside: "
+                "return it, alone or in a tuple, list or dictionary, or store it with .assign() "
+                "into a tensor made outside"
             )
         backend = context.backend()
         if self.backend is not backend:
@@ -104,12 +123,13 @@ class Tensor:
 
     def assign(self, values: Any) -> None:
         """Overwrite the values in place, so that compiled functions see them."""
-        source = values if isinstance(values, Tensor) else tensor(values)
+        source = values if isinstance(values, Tensor) else as_array(values, self.dtype)
         if source.shape != self.shape:
             raise InputError(f"cannot assign shape {source.shape} to a tensor of {self.shape}")
         if source.dtype.kind == "f" and self.dtype.kind != "f":
             raise InputError(f"cannot assign {source.dtype} to {self.dtype}: use .astype() first")
-        executor().assign(self, source.astype(self.dtype))
+        convert = _functions["astype"] if isinstance(source, Tensor) else tensor
+        executor().assign(self, convert(source, self.dtype))
         self.origin = None
 
     def detach(self) -> Tensor:
@@ -144,6 +164,11 @@ class Tensor:
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"only a single integer can be an index, but this is {self.spec}")
+        return self.item()
+
     def __format__(self, style: str) -> str:
         return format(self.item(), style) if style else repr(self)
 
@@ -153,7 +178,7 @@ class Tensor:
         return f"tensor({np.array2string(self.numpy(), separator=', ', prefix='tensor(')})"
 
     def __deepcopy__(self, memo: object = None) -> Tensor:
-        return type(self)(context.backend().copy(self.array()), self.spec)
+        return view(self, self.shape, type(self))
 
     __copy__ = __deepcopy__
 
@@ -179,6 +204,10 @@ class Tensor:
     __rpow__ = _operator("power", swap=True)
     __matmul__ = _operator("matmul")
     __rmatmul__ = _operator("matmul", swap=True)
+    __iadd__ = _augmented("add", "+")
+    __isub__ = _augmented("subtract", "-")
+    __imul__ = _augmented("multiply", "*")
+    __itruediv__ = _augmented("divide", "/")
     __neg__ = _operator("pointwise", "negative")
     __abs__ = _operator("pointwise", "abs")
     __lt__ = _operator("pointwise", "less")
@@ -191,30 +220,39 @@ class Tensor:
     __or__ = __ror__ = _operator("pointwise", "or")
     __xor__ = __rxor__ = _operator("pointwise", "xor")
     __invert__ = _operator("pointwise", "invert")
-    __getitem__ = _operator("index")
     __hash__ = object.__hash__
 
+    def _new(self, result: Tensor) -> Tensor:
+        """`result`, or a twin if it is this very tensor, which `assign` may change."""
+        return call("alias", self, self.shape) if result is self else result
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self._new(call("index", self, key))
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        raise UsageError("a tensor is only changed whole: use x.assign(dl.where(mask, new, x))")
+
     def astype(self, dtype: Any) -> Tensor:
-        return call("astype", self, dtype)
+        return self._new(call("astype", self, dtype))
 
     def reshape(self, *shape: Any) -> Tensor:
-        return call("reshape", self, _lengths(shape))
+        return self._new(call("reshape", self, _lengths(shape)))
 
     def transpose(self, *axes: Any) -> Tensor:
-        return call("transpose", self, _lengths(axes) or None)
+        return self._new(call("transpose", self, _lengths(axes) or None))
 
     @property
     def T(self) -> Tensor:
         return self.transpose()
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return call("reduce", "sum", self, axis, keepdims)
+        return self._new(call("reduce", "sum", self, axis, keepdims))
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return call("reduce", "max", self, axis, keepdims)
+        return self._new(call("reduce", "max", self, axis, keepdims))
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return call("reduce", "min", self, axis, keepdims)
+        return self._new(call("reduce", "min", self, axis, keepdims))
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return call("mean", self, axis, keepdims)
@@ -228,9 +266,8 @@ class Tensor:
 
 def _lengths(arguments: tuple[Any, ...]) -> Shape:
     """Both `f(2, 3)` and `f((2, 3))`."""
-    if len(arguments) == 1 and isinstance(arguments[0], Sequence):
-        return tuple(arguments[0])
-    return arguments
+    is_nested = len(arguments) == 1 and isinstance(arguments[0], Sequence | np.ndarray)
+    return tuple(arguments[0]) if is_nested else arguments
 
 
 class Origin:
@@ -272,9 +309,9 @@ def apply(op: Op, *inputs: Tensor) -> Tensor:
     return apply_all(op, *inputs)[0]
 
 
-def view(source: Tensor, shape: Shape) -> Tensor:
+def view(source: Tensor, shape: Shape, kind: type[Tensor] = Tensor) -> Tensor:
     """The same values under another shape, unrecorded."""
-    result = Tensor(executor().view(source, shape), Spec(shape, source.dtype))
+    result = kind(executor().view(source, shape), Spec(shape, source.dtype))
     result.shared = True
     return result
 
@@ -287,7 +324,11 @@ def tensor(values: Any, dtype: Any = None) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach() if dtype is None else values.detach().astype(dtype)
     array = as_array(values, dtype)
-    dtype = storage_dtype(array) if dtype is None else checked_dtype(dtype)
+    if dtype is None:
+        dtype = storage_dtype(array)
+    else:
+        dtype = checked_dtype(dtype)
+        check_fits(array, dtype)
     return Tensor(executor().upload(array, dtype), Spec(array.shape, dtype))
 
 

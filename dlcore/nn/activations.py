@@ -1,19 +1,21 @@
 """Layers with no weights and no window."""
 
-import math
-
 from dlcore.core import context
 from dlcore.core.autograd import with_gradient
+from dlcore.core.checks import check_numbers
 from dlcore.core.errors import InputError
 from dlcore.core.tensor import Tensor
 from dlcore.nn.module import Module
 from dlcore.ops.pointwise import relu, sigmoid, tanh
 from dlcore.ops.random import generator, rand
-from dlcore.ops.reduce import checked_axes
+from dlcore.ops.reduce import checked_axis
 
 
 class ReLU(Module):
     """max(x, 0)."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        """`inplace` is PyTorch's, and is ignored: the compiler reuses memory by itself."""
 
     def forward(self, x: Tensor) -> Tensor:
         return relu(x)
@@ -38,21 +40,17 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, x: Tensor) -> Tensor:
-        (first,), (last,) = (
-            checked_axes(self.start_dim, x.shape),
-            checked_axes(self.end_dim, x.shape),
-        )
-        return x.reshape(
-            *x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]
-        )
+        first, last = (checked_axis(axis, x.shape) for axis in (self.start_dim, self.end_dim))
+        if first > last:
+            raise InputError(f"Flatten's start_dim comes after its end_dim in shape {x.shape}")
+        return x.reshape(*x.shape[:first], -1, *x.shape[last + 1 :])
 
 
 class Dropout(Module):
     """Inside `dl.training()`, zero each element with chance `p`; scale the rest by 1 / (1 - p)."""
 
-    def __init__(self, p: float = 0.5) -> None:
-        if not 0 <= p <= 1:
-            raise InputError(f"dropout's p must be from 0 to 1, got {p}")
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        check_numbers(1, p=p)
         self.p = p
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,28 +1,22 @@
 """Layers that multiply by weights."""
 
 import math
-from numbers import Integral
 
 import numpy as np
 
+from dlcore.core.checks import check_counts
 from dlcore.core.errors import InputError
-from dlcore.core.spec import Shape, check_size
-from dlcore.core.tensor import Tensor, tensor
+from dlcore.core.spec import Shape, as_shape, check_size
+from dlcore.core.tensor import Tensor, as_tensor, tensor
 from dlcore.nn.module import Module
 from dlcore.ops.conv import conv2d, conv_window
 from dlcore.ops.random import generator
 from dlcore.ops.window import Size
 
 
-def check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, Integral) or count < 1:
-            raise InputError(f"{name} must be a whole number of at least 1, got {count!r}")
-
-
 def he_normal(shape: Shape) -> Tensor:
     """Weights of variance 2 / fan-in, which keep a ReLU net's scale (He et al., 2015)."""
-    check_size(shape)
+    check_size(as_shape(shape))
     weights = generator.host.standard_normal(shape, np.float32)
     weights *= math.sqrt(2 / math.prod(shape[:-1]))
     return tensor(weights)
@@ -38,6 +32,7 @@ class Linear(Module):
         self.bias = tensor(np.zeros(out_features, np.float32)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        x = as_tensor(x)
         if x.shape[-1:] != self.weight.shape[:1]:
             raise InputError(
                 f"Linear takes {self.weight.shape[0]} features on the last axis, but got shape "

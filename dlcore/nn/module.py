@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 from dlcore.compiler.guard import Watched
 from dlcore.core.convert import is_array
-from dlcore.core.errors import InputError
+from dlcore.core.errors import InputError, UsageError
 from dlcore.core.executor import executor
-from dlcore.core.tensor import Tensor, tensor
+from dlcore.core.tensor import Tensor, tensor, view
 
 
 class Buffer(Tensor):
@@ -17,9 +18,11 @@ class Buffer(Tensor):
     __slots__ = ()
 
     @classmethod
-    def of(cls, values: Any) -> "Buffer":
+    def of(cls, values: Any) -> Tensor:
         made = tensor(values)
-        return cls(made.data, made.spec)
+        buffer = view(made, made.shape, cls)
+        buffer.in_layer = True
+        return buffer
 
 
 class Module(Watched):
@@ -30,11 +33,12 @@ class Module(Watched):
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} needs a forward method")
+        raise UsageError(f"{type(self).__name__} needs a forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         executor().watch(self)
-        return self.forward(*[tensor(arg) if is_array(arg) else arg for arg in args], **kwargs)
+        named = {name: _as_input(arg) for name, arg in kwargs.items()}
+        return self.forward(*map(_as_input, args), **named)
 
     def named_modules(self) -> dict[str, "Module"]:
         """This module, named "", and all within it, by dotted path."""
@@ -45,11 +49,14 @@ class Module(Watched):
         return {name: item for name, item in _walk(self, "", set()) if isinstance(item, Tensor)}
 
     def named_parameters(self) -> dict[str, Tensor]:
-        return {
+        found = {
             name: item
             for name, item in self.state().items()
             if item.dtype.kind == "f" and not isinstance(item, Buffer)
         }
+        for parameter in found.values():
+            parameter.in_layer = True
+        return found
 
     def parameters(self) -> list[Tensor]:
         return list(self.named_parameters().values())
@@ -77,8 +84,14 @@ class Module(Watched):
         return f"{type(self).__name__}({settings})"
 
 
+def _as_input(value: Any) -> Any:
+    return value if isinstance(value, Tensor) or not is_array(value) else tensor(value)
+
+
 def _walk(item: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     item = getattr(item, "__wrapped__", item)  # a compiled layer
+    if isinstance(item, MethodType) and isinstance(item.__self__, Module):
+        item = item.__self__
     if id(item) in seen:
         return
     seen.add(id(item))

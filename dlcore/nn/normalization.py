@@ -4,10 +4,10 @@ import numpy as np
 
 from dlcore.core import context
 from dlcore.core.autograd import with_gradient
+from dlcore.core.checks import check_counts, check_numbers
 from dlcore.core.errors import InputError
 from dlcore.core.faults import guarded_assign
 from dlcore.core.tensor import Tensor, apply, tensor
-from dlcore.nn.linear import check_counts
 from dlcore.nn.module import Buffer, Module
 from dlcore.ops.matmul import as_floats
 from dlcore.ops.pointwise import exp, isfinite, log, sqrt, where
@@ -27,16 +27,10 @@ class BatchNorm(Module):
         self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True
     ) -> None:
         check_counts(num_features=num_features)
-        if not isinstance(momentum, int | float) or not 0 <= momentum <= 1 or not eps >= 0:
-            raise InputError(
-                f"batch norm needs momentum from 0 to 1 and eps >= 0, got {momentum} and {eps}"
-            )
-        self.num_features, self.eps, self.momentum, self.affine = (
-            num_features,
-            eps,
-            momentum,
-            affine,
-        )
+        check_numbers(eps=eps)
+        check_numbers(1, momentum=momentum)
+        self.num_features, self.eps = num_features, eps
+        self.momentum, self.affine = momentum, affine
         ones, zeros = np.ones(num_features, np.float32), np.zeros(num_features, np.float32)
         self.weight = tensor(ones) if affine else Buffer.of(ones)
         self.bias = tensor(zeros) if affine else Buffer.of(zeros)
@@ -101,6 +95,7 @@ class LocalResponseNorm(Module):
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
         check_counts(size=size)
+        check_numbers(alpha=alpha, beta=beta, k=k)
         if size % 2 == 0:
             raise InputError(
                 f"LocalResponseNorm's size must be odd, got {size}: "
@@ -117,7 +112,11 @@ class LocalResponseNorm(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         (x,) = as_floats("LocalResponseNorm", x)
-        neighbours, weight = WindowSum(self.size), self.alpha / self.size
+        if not x.shape:
+            raise InputError(
+                "LocalResponseNorm needs channels on the last axis, but got one number"
+            )
+        neighbours, weight = WindowSum(int(self.size)), self.alpha / self.size
         with context.inference():
             base = self.k + weight * apply(neighbours, x * x)
             shrink = self._shrink(base)

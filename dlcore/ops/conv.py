@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dlcore.core.checks import check_counts
 from dlcore.core.errors import InputError
 from dlcore.core.op import Op
 from dlcore.core.spec import Array, Shape, Spec
-from dlcore.core.tensor import Tensor, apply
+from dlcore.core.tensor import Tensor, apply, as_tensor
 from dlcore.ops.matmul import as_floats
 from dlcore.ops.pointwise import Operand
 from dlcore.ops.window import Size, Window, check_images, pair
@@ -113,11 +114,14 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     images, weight = as_floats("Conv2d", images, weight)
-    if weight.ndim != 4 or groups < 1 or weight.shape[3] % groups:
+    check_counts(groups=groups)
+    if weight.ndim != 4 or weight.shape[3] % groups:
         raise InputError(
             "convolution weights are (height, width, in / groups, out), with out a multiple of "
             f"groups, but got shape {weight.shape} and groups={groups}"
         )
     window = conv_window(weight.shape[:2], stride, padding, dilation)
-    maps = apply(Conv(window, groups), images, weight)
+    if bias is not None and (bias := as_tensor(bias)).shape != weight.shape[3:]:
+        raise InputError(f"the bias needs shape {weight.shape[3:]}, but has {bias.shape}")
+    maps = apply(Conv(window, int(groups)), images, weight)
     return maps if bias is None else maps + bias

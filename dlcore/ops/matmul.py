@@ -8,7 +8,7 @@ from dlcore.core.errors import InputError
 from dlcore.core.op import Op
 from dlcore.core.spec import Array, Spec
 from dlcore.core.tensor import Tensor, apply, as_tensor, register
-from dlcore.ops.pointwise import Operand, common_dtype
+from dlcore.ops.pointwise import Operand, astype, common_dtype
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def as_floats(name: str, *operands: Operand) -> list[Tensor]:
                 "and scale pixels, as in `images / 255`"
             )
     dtype = common_dtype("add", tuple([tensor.dtype for tensor in tensors]))
-    return [tensor.astype(dtype) for tensor in tensors]
+    return [astype(tensor, dtype) for tensor in tensors]
 
 
 @register
@@ -64,5 +64,7 @@ def matmul(a: Operand, b: Operand) -> Tensor:
         raise InputError(
             f"cannot multiply {a.shape} by {b.shape}: shapes must be (..., k) and (k, n) or (k,)"
         )
-    product = apply(MatMul(), a.reshape(-1, b.shape[0]), b.reshape(b.shape[0], -1))
+    if a.ndim == b.ndim == 2:
+        return apply(MatMul(), a, b)
+    product = apply(MatMul(), a.reshape(-1, b.shape[0]), b if b.ndim == 2 else b[:, None])
     return product.reshape(a.shape[:-1] + b.shape[1:])

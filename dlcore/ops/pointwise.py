@@ -11,7 +11,7 @@ from dlcore.core.convert import checked_dtype
 from dlcore.core.errors import InputError
 from dlcore.core.executor import executor
 from dlcore.core.op import Op
-from dlcore.core.spec import BOOL, FLOAT32, FLOAT64, INT32, Array, Shape, Spec
+from dlcore.core.spec import BOOL, FLOAT32, FLOAT64, INT32, UINT32, Array, Shape, Spec, as_shape
 from dlcore.core.tensor import Tensor, apply, as_tensor, register
 from dlcore.ops.formulas import FORMULAS
 
@@ -146,6 +146,8 @@ def common_dtype(name: str, operands: tuple[np.dtype | type, ...]) -> np.dtype:
     dtypes = [operand for operand in operands if isinstance(operand, np.dtype)]
     weak = [operand(0) for operand in operands if not isinstance(operand, np.dtype)]
     dtype = np.result_type(*dtypes, *weak)
+    if dtype.kind == "i" and UINT32 in dtypes:
+        raise InputError("no dtype holds both uint32 and int32: convert one with .astype()")
     if dtype.itemsize == 8 and FLOAT64 not in dtypes:
         dtype = FLOAT32 if dtype.kind == "f" else INT32
     takes = FORMULAS[name].takes
@@ -157,8 +159,6 @@ def common_dtype(name: str, operands: tuple[np.dtype | type, ...]) -> np.dtype:
 
 
 def constant(value: float, dtype: np.dtype) -> Tensor:
-    if dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-        raise InputError(f"{value} does not fit in {dtype}: convert the tensor with .astype()")
     return Tensor(executor().constant(value, dtype), Spec((), dtype))
 
 
@@ -204,14 +204,15 @@ def power(base: Operand, exponent: Operand) -> Tensor:
 
 
 def broadcast_to(x: Operand, shape: Sequence[int]) -> Tensor:
-    x = as_tensor(x)
-    return x if x.shape == tuple(shape) else apply(Broadcast(tuple(shape)), x)
+    x, shape = as_tensor(x), as_shape(shape)
+    return x if x.shape == shape else apply(Broadcast(shape), x)
 
 
 @register
 def full(shape: int | Sequence[int], value: float, dtype: Any = FLOAT32) -> Tensor:
-    lengths = shape if isinstance(shape, Sequence) else (shape,)
-    return broadcast_to(constant(value, checked_dtype(dtype)), lengths)
+    dtype, fill = checked_dtype(dtype), _operand(value)
+    fill = fill.astype(dtype) if isinstance(fill, Tensor) else constant(fill, dtype)
+    return broadcast_to(fill, as_shape(shape))
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = FLOAT32) -> Tensor:
@@ -223,7 +224,7 @@ def ones(shape: int | Sequence[int], dtype: Any = FLOAT32) -> Tensor:
 
 
 def arange(count: int) -> Tensor:
-    return apply(Iota((count,)))
+    return apply(Iota(as_shape([count])))
 
 
 def where(test: Operand, a: Operand, b: Operand) -> Tensor:

@@ -5,7 +5,6 @@ elements and fuses into the kernel that uses it.
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -13,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from dlcore.core import context
-from dlcore.core.errors import InputError, TraceError
-from dlcore.core.spec import UINT32
+from dlcore.core.checks import check_counts
+from dlcore.core.errors import TraceError
+from dlcore.core.spec import UINT32, as_shape
 from dlcore.core.tensor import Tensor, apply, stored
 from dlcore.ops.pointwise import Iota, Operand, cos, log, pointwise, sqrt
 
@@ -48,8 +48,7 @@ def seed(value: int) -> None:
     """Restart all of dlcore's randomness: initial weights, dropout and `dl.rand`."""
     if context.mode.tracer:
         raise TraceError("call dl.seed outside the compiled function")
-    if operator.index(value) < 0:
-        raise InputError(f"the seed must be 0 or more, got {value}")
+    check_counts(0, seed=value)
     generator.host = np.random.default_rng(value)
     generator.key.assign(np.random.SeedSequence(value).generate_state(1)[0])
     generator.draws.assign(0)
@@ -63,7 +62,7 @@ def fold(key: Operand, number: Operand) -> Tensor:
 
 def rand(shape: int | Sequence[int], key: Tensor | None = None) -> Tensor:
     """Uniform float32 in [0, 1). With a `key`, which broadcasts, it is a pure function of it."""
-    positions = apply(Iota(tuple(shape) if isinstance(shape, Sequence) else (shape,)))
+    positions = apply(Iota(as_shape(shape)))
     return pointwise("unit", fold(generator.next_key() if key is None else key, positions))
 
 

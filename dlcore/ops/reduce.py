@@ -1,5 +1,6 @@
 """Sums, maxima and minima over axes, and what is built from them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dlcore.core.errors import InputError
 from dlcore.core.op import Op
 from dlcore.core.spec import BOOL, FLOAT32, INT32, Array, Shape, Spec
-from dlcore.core.tensor import Axes, Tensor, apply, as_tensor, register
-from dlcore.ops.pointwise import Iota, Operand, Pointwise, broadcast_to, exp, log, where
+from dlcore.core.tensor import Axes, Tensor, apply, call, register
+from dlcore.ops.matmul import as_floats
+from dlcore.ops.pointwise import Iota, Operand, Pointwise, astype, broadcast_to, exp, log, where
 
 
 @dataclass(frozen=True)
@@ -84,12 +86,19 @@ def checked_axes(axis: Axes, shape: Shape) -> Shape:
         raise InputError(f"axis {axis} does not suit shape {shape}: {error}") from None
 
 
+def checked_axis(axis: int, shape: Shape) -> int:
+    return checked_axes([axis], shape)[0]
+
+
 @register
 def reduce(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     axes = sorted(checked_axes(axis, x.shape))
     if x.dtype == np.uint32:
         raise InputError(f"{kind} does not take uint32: convert it with .astype()")
-    y = x if x.dtype.kind == "f" else x.astype(INT32)
+    terms = math.prod(x.shape[i] for i in axes)
+    if kind == "sum" and x.dtype.kind == "u" and terms * np.iinfo(x.dtype).max >= 2**31:
+        raise InputError(f"a sum of {terms} {x.dtype} could overflow: use .astype('float32')")
+    y = x if x.dtype.kind == "f" else astype(x, INT32)
     long = [i for i in axes if x.shape[i] > 1]
     run = tuple(range(long[0], long[-1] + 1)) if long else ()
     if any(x.shape[i] > 1 and i not in axes for i in run):
@@ -98,10 +107,9 @@ def reduce(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     if run:
         y = apply(Reduce(kind, run), y)
     if kind != "sum":
-        y = y.astype(x.dtype)
-    return y.reshape(
-        [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
-    )
+        y = astype(y, x.dtype)
+    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
+    return call("reshape", y, shape)
 
 
 @register
@@ -120,19 +128,19 @@ def argmax(x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     """The position of the first maximum, or of the first NaN."""
     if axis is None:
         return argmax(x.reshape(-1), 0, False).reshape((1,) * x.ndim if keepdims else ())
-    (axis,) = checked_axes(axis, x.shape)
+    axis = checked_axis(axis, x.shape)
     positions = apply(Iota((x.shape[axis],) + (1,) * (x.ndim - axis - 1)))
     best = (x == x.max(axis, keepdims=True)) | (x != x)
     return where(best, positions, x.shape[axis]).min(axis, keepdims)
 
 
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
-    x = as_tensor(x)
+    (x,) = as_floats("log_softmax", x)
     shifted = x - x.detach().max(axis, keepdims=True)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 
 
 def softmax(x: Operand, axis: int = -1) -> Tensor:
-    x = as_tensor(x)
+    (x,) = as_floats("softmax", x)
     powers = exp(x - x.detach().max(axis, keepdims=True))
     return powers / powers.sum(axis, keepdims=True)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,10 @@ from dlcore.core import faults
 from dlcore.core.convert import is_array
 from dlcore.core.errors import InputError
 from dlcore.core.op import Op
-from dlcore.core.spec import INT32, Array, Shape, Spec, strides_of
+from dlcore.core.spec import INT32, Array, Shape, Spec, as_shape, strides_of
 from dlcore.core.tensor import Tensor, apply, as_tensor, record, register, view
-from dlcore.ops.pointwise import Operand, common_dtype, where
-from dlcore.ops.reduce import checked_axes
+from dlcore.ops.pointwise import Operand, astype, common_dtype, where
+from dlcore.ops.reduce import checked_axes, checked_axis
 
 
 @dataclass(frozen=True)
@@ -139,17 +138,23 @@ class TakeGrad(Op):
 
 
 @register
-def reshape(x: Operand, shape: Sequence[int]) -> Tensor:
-    x = as_tensor(x)
-    known = math.prod(length for length in shape if length != -1)
-    lengths = tuple(x.size // max(known, 1) if n == -1 else operator.index(n) for n in shape)
-    if math.prod(lengths) != x.size or min(lengths, default=1) < 1 or list(shape).count(-1) > 1:
-        raise InputError(f"cannot reshape {x.shape}, with {x.size} elements, to {tuple(shape)}")
-    if lengths == x.shape:
-        return x
-    result = view(x, lengths)
-    record(Reshape(lengths), [x], [result])
+def alias(x: Tensor, shape: Shape) -> Tensor:
+    """A new tensor with the same elements, through which gradients flow."""
+    result = view(x, shape)
+    record(Reshape(shape), [x], [result])
     return result
+
+
+@register
+def reshape(x: Operand, shape: Sequence[int]) -> Tensor:
+    x, shape = as_tensor(x), as_shape(shape)
+    if shape == x.shape:
+        return x
+    known = math.prod(length for length in shape if length != -1)
+    lengths = tuple(x.size // max(known, 1) if n == -1 else n for n in shape)
+    if math.prod(lengths) != x.size or min(lengths, default=1) < 1 or shape.count(-1) > 1:
+        raise InputError(f"cannot reshape {x.shape}, with {x.size} elements, to {shape}")
+    return x if lengths == x.shape else alias(x, lengths)
 
 
 @register
@@ -163,6 +168,8 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
 
 def take(x: Tensor, rows: Operand) -> Tensor:
     rows = as_tensor(rows)
+    if not x.shape:
+        raise InputError("a tensor with no axes has no rows to take")
     if rows.dtype.kind not in "iu":
         raise InputError(f"indices must be integers, not {rows.dtype}; for a mask use dl.where")
     faults.check_range(rows, -len(x), len(x), faults.BAD_INDEX)
@@ -182,7 +189,10 @@ def _expand_ellipsis(parts: list[Any], shape: Shape) -> list[Any]:
 
 def _positions(part: Any, length: int) -> range:
     if isinstance(part, slice):
-        return range(length)[part]
+        try:
+            return range(length)[part]
+        except (TypeError, ValueError):
+            raise InputError(f"a slice takes integers and a step other than 0: {part}") from None
     if isinstance(part, bool) or not isinstance(part, int | np.integer):
         raise InputError(
             "an index is made of integers, slices, None and ..., or is one array of row numbers; "
@@ -208,16 +218,17 @@ def index(x: Tensor, key: Any) -> Tensor:
         if isinstance(part, slice):
             shape.append(len(ranges[-1]))
     whole = ranges == [range(length) for length in x.shape]
-    return (x if whole else apply(Slice(tuple(ranges)), x)).reshape(shape)
+    return reshape(x if whole else apply(Slice(tuple(ranges)), x), shape)
 
 
 def pad(x: Operand, widths: Sequence[tuple[int, int]]) -> Tensor:
     """Zeros around `x`: a (before, after) pair for each axis."""
     x = as_tensor(x)
-    if len(widths) != x.ndim or any(min(pair) < 0 for pair in widths):
+    pairs = [as_shape(pair) for pair in widths] if np.iterable(widths) else []
+    if len(pairs) != x.ndim or any(len(pair) != 2 or min(pair) < 0 for pair in pairs):
         raise InputError(f"pad needs {x.ndim} pairs of widths that are 0 or more, got {widths}")
-    inner = tuple(range(before, before + n) for n, (before, _) in zip(x.shape, widths))
-    return apply(Place((Slice(inner),), tuple(n + sum(p) for n, p in zip(x.shape, widths))), x)
+    inner = tuple(range(before, before + n) for n, (before, _) in zip(x.shape, pairs))
+    return apply(Place((Slice(inner),), tuple(n + sum(p) for n, p in zip(x.shape, pairs))), x)
 
 
 def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
@@ -225,7 +236,7 @@ def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     if not parts:
         raise InputError("there is nothing to concatenate")
     first = parts[0].shape
-    (axis,) = checked_axes(axis, first)
+    axis = checked_axis(axis, first)
     if len({(p.ndim, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
         shapes = [part.shape for part in parts]
         raise InputError(f"shapes {shapes} must agree on all axes but {axis} to be joined")
@@ -234,7 +245,7 @@ def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     slices = tuple(Slice((*before, range(*ends), *after)) for ends in itertools.pairwise(ends))
     dtype = common_dtype("where", tuple(part.dtype for part in parts))
     place = Place(slices, (*first[:axis], ends[-1], *first[axis + 1 :]))
-    return apply(place, *(part.astype(dtype) for part in parts))
+    return apply(place, *(astype(part, dtype) for part in parts))
 
 
 def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
@@ -242,5 +253,5 @@ def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     if len({part.shape for part in parts}) != 1:
         raise InputError(f"stack needs tensors of one shape, got {[p.shape for p in parts]}")
     shape = parts[0].shape
-    (axis,) = checked_axes(axis, (*shape, 1))
+    axis = checked_axis(axis, (*shape, 1))
     return concatenate([part.reshape(*shape[:axis], 1, *shape[axis:]) for part in parts], axis)

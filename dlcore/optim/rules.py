@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from dlcore.core.checks import check_numbers
 from dlcore.core.errors import InputError
 from dlcore.core.tensor import Tensor
 from dlcore.ops.pointwise import sqrt, where
@@ -23,6 +24,7 @@ class SGD(Optimizer):
         weight_decay: float = 0.0,
         nesterov: bool = False,
     ) -> None:
+        check_numbers(1, dampening=dampening)
         if nesterov and (not momentum or dampening):
             raise InputError("Nesterov's method needs momentum above 0 and no dampening")
         super().__init__(parameters, lr, weight_decay)
@@ -70,6 +72,8 @@ class Adam(Optimizer):
 
     @betas.setter
     def betas(self, betas: tuple[float, float]) -> None:
+        if not isinstance(betas, Sequence) or len(betas) != 2:
+            raise InputError(f"betas must be two numbers, as in (0.9, 0.999), got {betas!r}")
         self.beta1, self.beta2 = betas
 
     def decayed(self, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:

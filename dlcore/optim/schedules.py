@@ -3,14 +3,10 @@
 import math
 from collections.abc import Callable
 
+from dlcore.core.checks import check_counts, check_numbers
 from dlcore.core.errors import InputError
 
 Schedule = Callable[[int], float]
-
-
-def _check_steps(name: str, steps: int) -> None:
-    if steps < 1:
-        raise InputError(f"{name} must be at least 1, got {steps}")
 
 
 def _glide(start: float, end: float, done: float, length: float) -> float:
@@ -30,7 +26,11 @@ def one_cycle(
 
     The rates are those of PyTorch's OneCycleLR. Momentum is not cycled.
     """
-    _check_steps("total_steps", total_steps)
+    check_counts(total_steps=total_steps)
+    check_numbers(max_lr=max_lr, div_factor=div_factor, final_div_factor=final_div_factor)
+    check_numbers(1, pct_start=pct_start)
+    if not div_factor or not final_div_factor:
+        raise InputError("div_factor and final_div_factor must be above 0")
     first, peak_at = max_lr / div_factor, max(pct_start * total_steps - 1, 0)
 
     def rate(step: int) -> float:
@@ -43,11 +43,13 @@ def one_cycle(
 
 def cosine(lr: float, total_steps: int, min_lr: float = 0.0) -> Schedule:
     """Half a cosine from `lr` down to `min_lr` (Loshchilov and Hutter, 2017)."""
-    _check_steps("total_steps", total_steps)
+    check_counts(total_steps=total_steps)
+    check_numbers(lr=lr, min_lr=min_lr)
     return lambda step: _glide(lr, min_lr, step, total_steps)
 
 
 def step_decay(lr: float, step_size: int, gamma: float = 0.1) -> Schedule:
     """`lr`, multiplied by `gamma` after every `step_size` steps."""
-    _check_steps("step_size", step_size)
+    check_counts(step_size=step_size)
+    check_numbers(lr=lr, gamma=gamma)
     return lambda step: lr * gamma ** (step // step_size)

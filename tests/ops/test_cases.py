@@ -24,12 +24,7 @@ def test_eager(host_device, case):
     "case", [case for case in CASES if case.gradients and case.smooth], ids=str
 )
 def test_gradients_equal_central_differences(case):
-    def joined(*inputs):
-        results = case.function(*inputs)
-        results = results if isinstance(results, tuple) else [results]
-        return dl.concatenate([result.reshape(-1) for result in results])
-
-    assert dl.check_gradients(joined, *case.arrays()) < 1e-6
+    assert dl.check_gradients(case.function, *case.arrays()) < 1e-6
 
 
 def descendants(base):
