@@ -62,6 +62,10 @@ class Backend:
         self.write(target, source)
         return target
 
+    def borrow(self, array: Array, dtype: np.dtype) -> Array | None:
+        """`array` itself, if this device's kernels can use it as it is."""
+        return None
+
     def download(self, array: Array) -> np.ndarray:
         """A copy on the host, once all earlier launches have finished."""
         return np.array(array)

@@ -13,8 +13,10 @@ DTYPES = (FLOAT32, INT32, UINT8, BOOL, UINT16, UINT32)
 
 
 def is_array(value: object) -> bool:
-    """Whether it is an array of NumPy's, CuPy's or another library's."""
+    """Whether it is an array of NumPy's, CuPy's or another library's, rather than a Tensor."""
     kind = type(value)
+    if kind is np.ndarray or hasattr(kind, "pinned"):
+        return kind is np.ndarray
     return hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
 
 

@@ -155,6 +155,16 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype=dtype)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """The memory, for another library to read."""
+        if context.mode.tracer:
+            executor().read(self)  # raises, naming the line
+        call("raise_if_faulted")
+        return self.share().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.array().__dlpack_device__()
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -316,10 +326,11 @@ def view(source: Tensor, shape: Shape, kind: type[Tensor] = Tensor) -> Tensor:
     return result
 
 
-def tensor(values: Any, dtype: Any = None) -> Tensor:
+def tensor(values: Any, dtype: Any = None, copy: bool = True) -> Tensor:
     """A copy of an array, a number or nested lists on the current device.
 
     Integers become int32 and floats float32, unless kernels have their dtype already.
+    With `copy=False` it reads the array's own memory if the device can, and never writes to it.
     """
     if isinstance(values, Tensor):
         return values.detach() if dtype is None else values.detach().astype(dtype)
@@ -329,7 +340,11 @@ def tensor(values: Any, dtype: Any = None) -> Tensor:
     else:
         dtype = checked_dtype(dtype)
         check_fits(array, dtype)
-    return Tensor(executor().upload(array, dtype), Spec(array.shape, dtype))
+    lent = None if copy or context.mode.tracer else context.backend().borrow(array, dtype)
+    data = executor().upload(array, dtype) if lent is None else lent
+    result = Tensor(data, Spec(array.shape, dtype))
+    result.shared = lent is not None
+    return result
 
 
 def stored(values: Any, dtype: np.dtype) -> Tensor:

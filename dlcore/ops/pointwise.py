@@ -212,7 +212,7 @@ def broadcast_to(x: Operand, shape: Sequence[int]) -> Tensor:
 def full(shape: int | Sequence[int], value: float, dtype: Any = FLOAT32) -> Tensor:
     dtype, fill = checked_dtype(dtype), _operand(value)
     fill = fill.astype(dtype) if isinstance(fill, Tensor) else constant(fill, dtype)
-    return broadcast_to(fill, as_shape(shape))
+    return apply(Broadcast(as_shape(shape)), fill)
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = FLOAT32) -> Tensor:

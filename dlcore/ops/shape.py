@@ -181,7 +181,7 @@ def _expand_ellipsis(parts: list[Any], shape: Shape) -> list[Any]:
     if not any(part is ... for part in parts):
         parts = [*parts, ...]
     missing = len(shape) - sum(part is not None and part is not ... for part in parts)
-    if missing < 0:
+    if missing < 0 or sum(part is ... for part in parts) > 1:
         raise InputError(f"too many indices for shape {shape}")
     at = next(i for i, part in enumerate(parts) if part is ...)
     return parts[:at] + [slice(None)] * missing + parts[at + 1 :]

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import os
 import random
 import sys
@@ -60,8 +61,14 @@ CHANGES = {
     "assigned tensor": ("k = dl.ones(3)\ndef f(x): return x * k", "k.assign(np.zeros(3))"),
     "hidden builtin": ("def f(x): return abs(x)", "def abs(x): return -x"),
     "helper redefined": ("def g(x): return x\ndef f(x): return g(x)", "def g(x): return -x"),
-    "helper reloaded": ("def g(x): return x\ndef f(x): return g(x)", "g.__code__ = (lambda x: -x).__code__"),
-    "item in a helper": ("c = {'k': 2}\ndef g(): return c['k']\ndef f(x): return x * g()", "c['k'] = 3"),
+    "helper reloaded": (
+        "def g(x): return x\ndef f(x): return g(x)",
+        "g.__code__ = (lambda x: -x).__code__",
+    ),
+    "item in a helper": (
+        "c = {'k': 2}\ndef g(): return c['k']\ndef f(x): return x * g()",
+        "c['k'] = 3",
+    ),
     "new item": ("c = {}\ndef f(x): return x * c.get('k', 2)", "c['k'] = 3"),
     "comprehension": ("k = 2\ndef f(x): return sum([x * k for _ in range(2)])", "k = 3"),
     "mutable default": ("c = [2]\ndef f(x, c=c): return x * c[0]", "c[0] = 3"),
@@ -71,9 +78,18 @@ CHANGES = {
     "hidden class attribute": ("class C: k = 2\nc = C()\ndef f(x): return x * c.k", "c.k = 3"),
     "slot": ("class C: __slots__ = ['k']\nc = C(); c.k = 2\ndef f(x): return x * c.k", "c.k = 3"),
     "getattr": ("class C: pass\nc = C(); c.k = 2\ndef f(x): return x * getattr(c, 'k')", "c.k = 3"),
-    "property": ("k = 2\nclass C: p = property(lambda _: k)\nc = C()\ndef f(x): return x * c.p", "k = 3"),
-    "static method": ("k = 2\nclass C: g = staticmethod(lambda: k)\ndef f(x): return x * C.g()", "k = 3"),
-    "dict with attributes": ("class C(dict): pass\nc = C(); c.k = 2\ndef f(x): return x * c.k", "c.k = 3"),
+    "property": (
+        "k = 2\nclass C: p = property(lambda _: k)\nc = C()\ndef f(x): return x * c.p",
+        "k = 3",
+    ),
+    "static method": (
+        "k = 2\nclass C: g = staticmethod(lambda: k)\ndef f(x): return x * C.g()",
+        "k = 3",
+    ),
+    "dict with attributes": (
+        "class C(dict): pass\nc = C(); c.k = 2\ndef f(x): return x * c.k",
+        "c.k = 3",
+    ),
     "flags": ("import argparse\nc = argparse.Namespace(k=2)\ndef f(x): return x * c.k", "c.k = 3"),
     "inner compiled": ("k = 2\ng = dl.compile(lambda x: x * k)\ndef f(x): return g(x)", "k = 3"),
     "layer replaced": ("f = nn.Sequential(nn.ReLU())", "f[0] = nn.Tanh()"),
@@ -82,9 +98,15 @@ CHANGES = {
     "weight replaced": ("f = nn.Linear(3, 4)", "f.weight = dl.ones((3, 4))"),
     "weight assigned": ("f = nn.Linear(3, 4)", "f.weight.assign(np.ones((3, 4)))"),
     "model rebuilt": ("m = nn.Linear(3, 4)\ndef f(x): return m(x)", "m = nn.Linear(3, 4)"),
-    "forward's global": ("k = 2\nclass M(nn.Module):\n def forward(self, x): return x * k\nf = M()", "k = 3"),
-    "forward patched": ("class M(nn.Module):\n def forward(self, x): return x\nf = M()", "M.forward = lambda _, x: -x"),
-}  # fmt: skip
+    "forward's global": (
+        "k = 2\nclass M(nn.Module):\n def forward(self, x): return x * k\nf = M()",
+        "k = 3",
+    ),
+    "forward patched": (
+        "class M(nn.Module):\n def forward(self, x): return x\nf = M()",
+        "M.forward = lambda _, x: -x",
+    ),
+}
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -265,7 +287,7 @@ def test_the_hosts_random_numbers_are_refused(source):
         lambda x: x * time.perf_counter(),
         lambda x: x * random.SystemRandom().random(),
         lambda x: nn.Linear(3, 2)(x),
-        lambda x, batches=iter([X, X + 1, X + 2]): x + next(batches),  # noqa: B008
+        lambda x, steps=itertools.count(): x + (X + next(steps)),  # noqa: B008
         script("n = 0\ndef f(x):\n global n\n n += 1\n return x * n")["f"],
     ],
 )
