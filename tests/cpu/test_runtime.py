@@ -1,0 +1,97 @@
+"""Threads, the kernel cache, and the vector maths."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import dlcore as dl
+from dlcore import nn
+
+PROGRAM = """
+import dlcore as dl
+dl.set_device("cpu")
+print((dl.ones((40, 30)) @ dl.ones((30, 20))).sum().item())
+"""
+
+
+def start(cache):
+    environment = os.environ | {"DLCORE_CACHE": str(cache)}
+    command = [sys.executable, "-c", PROGRAM]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def assert_works(process):
+    assert process.communicate()[0].strip() == "24000.0"
+    assert process.returncode == 0
+
+
+def test_two_processes_fill_the_cache_and_damaged_files_are_rebuilt(tmp_path):
+    for process in [start(tmp_path), start(tmp_path)]:
+        assert_works(process)
+    files = {path: path.read_bytes() for path in (tmp_path / "kernels").iterdir()}
+    assert files
+    for path, content in files.items():
+        path.write_bytes(content[: len(content) // 2])
+    assert_works(start(tmp_path))
+    assert {path: path.read_bytes() for path in files} == files
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()  # unlike permissions, this stops root too
+    assert_works(start(tmp_path / "file" / "cache"))
+
+
+def trained_weights(threads):
+    dl.set_threads(threads)
+    dl.seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 24, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(24, 40, 3), nn.BatchNorm2d(40),
+        nn.Conv2d(40, 9, 3, stride=2), nn.Flatten(), nn.Dropout(), nn.Linear(9 * 5 * 6, 10),
+    )  # fmt: skip
+    optimizer = dl.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+    @dl.compile
+    def step(images, labels):
+        with dl.training():
+            loss = dl.losses.cross_entropy(model(images), labels)
+            optimizer.update(dl.grad(loss, optimizer.parameters))
+
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        step(rng.standard_normal((37, 30, 34, 3), np.float32), rng.integers(0, 10, 37))
+    return [parameter.numpy().tobytes() for parameter in model.parameters()]
+
+
+def test_the_bits_do_not_depend_on_threads_or_cores(monkeypatch):
+    dl.set_device("cpu")
+    expected = trained_weights(1)
+    assert trained_weights(5) == expected
+    monkeypatch.setattr("dlcore.backends.cpu.plan.available_cores", lambda: 48)
+    dl.core.context.device.chosen = type(dl.core.context.backend())()
+    assert trained_weights(2) == expected
+
+
+def test_denormals_are_flushed_only_inside_kernels():
+    dl.set_device("cpu")
+    tiny = np.full(3, 1e-30, np.float32)
+    assert (dl.tensor(tiny) * 1e-10).numpy().max() == 0
+    assert (tiny * np.float32(1e-10)).min() > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("exp", np.linspace(-87, 88, 100_001)),
+        ("log", np.concatenate([np.geomspace(1e-37, 1e38, 50_001), np.linspace(0.5, 2, 50_001)])),
+        ("tanh", np.concatenate([np.geomspace(1e-30, 100, 50_001), np.linspace(-3, 3, 50_001)])),
+    ],
+)
+def test_vector_maths(name, inputs):
+    dl.set_device("cpu")
+    inputs = np.append(inputs, [0, -1, np.inf, -np.inf, np.nan]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(inputs.astype(np.float64))
+    np.testing.assert_allclose(getattr(dl, name)(inputs).numpy(), expected, rtol=5e-7)
