@@ -29,6 +29,8 @@ def _copy(graph: Graph, value: Value) -> Value:
 
 def _reads_element_by_element(node: Node, position: int, output: Value) -> bool:
     op = node.op
+    if hasattr(op, "in_place"):  # a backend's own fused operation lists its (input, result) pairs
+        return (position, node.outputs.index(output)) in op.in_place
     if isinstance(op, Chain) and position >= op.arity and op.epilogue:
         op = op.epilogue
     return isinstance(op, Map) and node.inputs[position].spec.shape == op.shape == output.spec.shape
