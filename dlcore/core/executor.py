@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dlcore.core import context
+from dlcore.core.backend import Backend
 from dlcore.core.convert import scalar
 from dlcore.core.op import Op
 from dlcore.core.spec import Array, Shape, Spec
@@ -16,6 +18,12 @@ if TYPE_CHECKING:
     from dlcore.core.tensor import Tensor
 
 HostCheck = Callable[[np.ndarray], None]
+
+
+@lru_cache(maxsize=256)
+def _constant(backend: Backend, bits: bytes, dtype: np.dtype) -> Array:
+    """An operand such as the 2 of `2 * x`, uploaded once. It never reaches the user."""
+    return backend.copy(np.frombuffer(bits, dtype).reshape(()))
 
 
 class Executor:
@@ -35,7 +43,7 @@ class Executor:
         return context.backend().copy(array, dtype)
 
     def constant(self, value: float, dtype: np.dtype) -> Any:
-        return self.upload(scalar(value, dtype), dtype)
+        return _constant(context.backend(), scalar(value, dtype).tobytes(), dtype)
 
     def view(self, tensor: Tensor, shape: Shape) -> Any:
         """The tensor's present values under another shape."""

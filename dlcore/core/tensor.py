@@ -65,7 +65,7 @@ class Tensor:
     def __init__(self, data: Any, spec: Spec) -> None:
         self.data = data  # an array, or a graph's Value while tracing
         self.spec = spec
-        self.backend = context.backend()
+        self.backend = context.device.chosen or context.backend()
         self.origin: Origin | None = None
         self.version = 0
         self.shared = False  # another tensor may read the same memory
@@ -92,6 +92,8 @@ class Tensor:
 
     def array(self) -> Array:
         """The array behind this tensor, brought to the current device first. Do not edit it."""
+        if self.backend is context.device.chosen and type(self.data) is not Value:
+            return self.data
         if isinstance(self.data, Value):
             raise TraceError(
                 "this tensor was made inside a compiled function and has no values outside: "
@@ -280,6 +282,13 @@ def _lengths(arguments: tuple[Any, ...]) -> Shape:
     return tuple(arguments[0]) if is_nested else arguments
 
 
+def _twin(result: Tensor) -> Tensor:
+    """`detach`, in fewer steps, for a tensor that has only just been computed."""
+    twin = Tensor(result.data, result.spec)
+    twin.shared = result.shared = True
+    return twin
+
+
 class Origin:
     """How a recorded tensor was computed."""
 
@@ -291,9 +300,9 @@ class Origin:
         self.serial = next(self._serials)
         self.inputs = inputs
         self.parents = [tensor.origin for tensor in inputs]
-        self.versions = [executor().version(tensor) for tensor in inputs]
+        self.versions = list(map(executor().version, inputs))
         # Twins of the outputs: the outputs themselves would make a cycle that only gc frees.
-        self.outputs = [view(output, output.shape) for output in outputs]
+        self.outputs = [_twin(output) for output in outputs]
 
     def drop(self) -> None:
         self.inputs, self.parents, self.outputs = (), [], []
@@ -302,7 +311,7 @@ class Origin:
 def record(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """While recording, note that the first output came from `op`."""
     tape = context.mode.tape
-    if tape is not None and outputs[0].dtype.kind == "f":
+    if tape is not None and outputs[0].spec.dtype.kind == "f":
         outputs[0].origin = Origin(op, inputs, outputs)
         tape.add(outputs[0].origin)
 

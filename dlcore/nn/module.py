@@ -37,7 +37,7 @@ class Module(Watched):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         executor().watch(self)
-        named = {name: _as_input(arg) for name, arg in kwargs.items()}
+        named = kwargs and {name: _as_input(arg) for name, arg in kwargs.items()}
         return self.forward(*map(_as_input, args), **named)
 
     def named_modules(self) -> dict[str, "Module"]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from dlcore.core.errors import InputError
 from dlcore.core.executor import executor
 from dlcore.core.op import Op
 from dlcore.core.spec import BOOL, FLOAT32, FLOAT64, INT32, UINT32, Array, Shape, Spec, as_shape
-from dlcore.core.tensor import Tensor, apply, as_tensor, register
+from dlcore.core.tensor import Tensor, apply, apply_all, as_tensor, call, register
 from dlcore.ops.formulas import FORMULAS
 
 Operand = Any  # a Tensor, an array or a number
@@ -137,7 +137,7 @@ def sum_to(grad: Tensor, shape: Shape) -> Tensor:
         return grad
     padded = (1,) * (grad.ndim - len(shape)) + shape
     axes = [axis for axis, length in enumerate(padded) if length != grad.shape[axis]]
-    return grad.sum(axes, keepdims=True).reshape(shape)
+    return call("reshape", grad.sum(axes, keepdims=True), shape)
 
 
 @lru_cache(maxsize=1024)
@@ -168,17 +168,20 @@ def _operand(value: Operand) -> Any:
     return value if type(value) in NUMBERS else as_tensor(value)
 
 
+_pointwise_op = cache(Pointwise)
+
+
 @register
 def pointwise(name: str, *operands: Operand) -> Tensor:
     """Apply a formula, after bringing its operands to one dtype."""
-    tests = [astype(as_tensor(operands[0]), BOOL)] if name == "where" else []
-    values = [_operand(value) for value in operands[len(tests) :]]
-    kinds: Any = tuple(
-        [value.dtype if isinstance(value, Tensor) else type(value) for value in values]
-    )
+    inputs = [astype(as_tensor(operands[0]), BOOL)] if name == "where" else []
+    values = [x if isinstance(x, Tensor) else _operand(x) for x in operands[len(inputs) :]]
+    kinds: Any = tuple([x.spec.dtype if isinstance(x, Tensor) else type(x) for x in values])
     dtype = common_dtype(name, kinds)
-    inputs = [astype(v, dtype) if isinstance(v, Tensor) else constant(v, dtype) for v in values]
-    return apply(Pointwise(name), *tests, *inputs)
+    for x, kind in zip(values, kinds):
+        convert: Any = astype if isinstance(x, Tensor) else constant
+        inputs.append(x if kind is dtype else convert(x, dtype))
+    return apply_all(_pointwise_op(name), *inputs)[0]
 
 
 @register

@@ -1,8 +1,9 @@
 """Sums, maxima and minima over axes, and what is built from them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -90,26 +91,35 @@ def checked_axis(axis: int, shape: Shape) -> int:
     return checked_axes([axis], shape)[0]
 
 
+@lru_cache(maxsize=1024)
+def _plan(kind: str, spec: Spec, axis: Axes, keepdims: bool) -> tuple[Shape, Shape, Shape]:
+    """A transpose that brings the axes together, if needed; their run; the result's shape."""
+    shape, dtype = spec
+    axes = sorted(checked_axes(axis, shape))
+    if dtype == np.uint32:
+        raise InputError(f"{kind} does not take uint32: convert it with .astype()")
+    terms = math.prod(shape[i] for i in axes)
+    if kind == "sum" and dtype.kind == "u" and terms * np.iinfo(dtype).max >= 2**31:
+        raise InputError(f"a sum of {terms} {dtype} could overflow: use .astype('float32')")
+    result = tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
+    long = [i for i in axes if shape[i] > 1]
+    run = tuple(range(long[0], long[-1] + 1)) if long else ()
+    if any(shape[i] > 1 and i not in axes for i in run):
+        others = [i for i in range(len(shape)) if i not in axes]
+        return (*axes, *others), tuple(range(len(axes))), result
+    return (), run, result
+
+
 @register
 def reduce(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    axes = sorted(checked_axes(axis, x.shape))
-    if x.dtype == np.uint32:
-        raise InputError(f"{kind} does not take uint32: convert it with .astype()")
-    terms = math.prod(x.shape[i] for i in axes)
-    if kind == "sum" and x.dtype.kind == "u" and terms * np.iinfo(x.dtype).max >= 2**31:
-        raise InputError(f"a sum of {terms} {x.dtype} could overflow: use .astype('float32')")
+    axes = tuple(axis) if isinstance(axis, Iterable) else axis
+    order, run, shape = _plan(kind, x.spec, axes, keepdims)
     y = x if x.dtype.kind == "f" else astype(x, INT32)
-    long = [i for i in axes if x.shape[i] > 1]
-    run = tuple(range(long[0], long[-1] + 1)) if long else ()
-    if any(x.shape[i] > 1 and i not in axes for i in run):
-        others = [i for i in range(x.ndim) if i not in axes]
-        y, run = y.transpose(axes + others), tuple(range(len(axes)))
+    if order:
+        y = y.transpose(order)
     if run:
         y = apply(Reduce(kind, run), y)
-    if kind != "sum":
-        y = astype(y, x.dtype)
-    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
-    return call("reshape", y, shape)
+    return call("reshape", y if kind == "sum" else astype(y, x.dtype), shape)
 
 
 @register

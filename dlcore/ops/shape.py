@@ -150,10 +150,11 @@ def reshape(x: Operand, shape: Sequence[int]) -> Tensor:
     x, shape = as_tensor(x), as_shape(shape)
     if shape == x.shape:
         return x
-    known = math.prod(length for length in shape if length != -1)
-    lengths = tuple(x.size // max(known, 1) if n == -1 else n for n in shape)
-    if math.prod(lengths) != x.size or min(lengths, default=1) < 1 or shape.count(-1) > 1:
-        raise InputError(f"cannot reshape {x.shape}, with {x.size} elements, to {shape}")
+    size, lengths = x.size, shape
+    if shape.count(-1) == 1:
+        lengths = tuple(size // max(-math.prod(shape), 1) if n == -1 else n for n in shape)
+    if math.prod(lengths) != size or min(lengths, default=1) < 1:
+        raise InputError(f"cannot reshape {x.shape}, with {size} elements, to {shape}")
     return x if lengths == x.shape else alias(x, lengths)
 
 

@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from dlcore.core.errors import InputError
 from dlcore.core.spec import Array, Shape
@@ -15,7 +16,7 @@ Size = int | Sequence[int]  # one number for both axes, or (height, width)
 
 def pair(name: str, value: Any, least: int = 1) -> Pair:
     both = tuple(value) if isinstance(value, tuple | list) else (value, value)
-    if len(both) != 2 or not all(isinstance(n, Integral) and int(n) >= least for n in both):
+    if len(both) != 2 or not all(isinstance(n, int | np.integer) and n >= least for n in both):
         raise InputError(f"{name} must be one or two integers of at least {least}, got {value!r}")
     return int(both[0]), int(both[1])
 
