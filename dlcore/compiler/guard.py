@@ -92,7 +92,7 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, Tensor):  # leftovers of tracing, which raise if they are used
-        return isinstance(a.data, Value) and isinstance(b.data, Value)
+        return isinstance(a.storage, Value) and isinstance(b.storage, Value)
     if isinstance(a, MethodType):
         return a == b
     is_record = dataclasses.is_dataclass(a) and not isinstance(a, Watched | type)

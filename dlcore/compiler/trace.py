@@ -91,11 +91,11 @@ class Tracer(Executor):
         return self._stored[id(tensor)]
 
     def _is_traced(self, tensor: Tensor) -> bool:
-        return isinstance(tensor.data, Value) and tensor.data in self._own
+        return isinstance(tensor.storage, Value) and tensor.storage in self._own
 
     def _value(self, tensor: Tensor) -> Value:
         if self._is_traced(tensor):
-            return tensor.data
+            return tensor.storage
         initial = self._store(tensor)
         return self.graph.writes.get(initial, initial)
 
@@ -114,7 +114,7 @@ class Tracer(Executor):
             return self.constant(array.item(), dtype)
         tensor = stored(array, dtype)
         value = self._store(tensor)
-        self.constants[value] = context.backend().download(tensor.data)
+        self.constants[value] = context.backend().download(tensor.storage)
         self.arrays.append(array)
         return value
 
@@ -135,11 +135,11 @@ class Tracer(Executor):
         if not self._is_traced(target):
             self.graph.writes[self._store(target)] = self._value(source)
             return
-        if target.data in self.graph.arguments:
+        if target.storage in self.graph.arguments:
             original = self._originals.get(id(target))
             if isinstance(original, Tensor):
                 original.pin()  # the caller sees this, and traces again with the tensor itself
-        target.data = self._value(source)
+        target.storage = self._value(source)
 
     def version(self, tensor: Tensor) -> int:
         return self._assignments.get(id(tensor), 0)

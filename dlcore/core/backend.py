@@ -38,6 +38,7 @@ class Backend:
     fuses = True  # False leaves a traced graph as it was written
     precisions: tuple[str, ...] = ("fp32",)
     precision = "fp32"
+    resident_bytes = 64 << 20  # a data set up to this size stays on the device; larger ones stream
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[Op, tuple[Spec, ...], str], Kernel] = {}

@@ -18,7 +18,11 @@ class TraceError(UsageError):
 
 
 class DeviceError(Error, RuntimeError):
-    """A device that is missing, broken or out of memory."""
+    """A device that is missing or broken."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A device that has no room for a tensor or a program."""
 
 
 class DivergedError(Error, FloatingPointError):

@@ -62,9 +62,9 @@ class Executor:
 
     def check_on_host(self, tensor: Tensor, check: HostCheck) -> bool:
         """Run `check` before any launch, if that needs no wait. True if that settles it."""
-        is_on_host = isinstance(tensor.data, np.ndarray)
+        is_on_host = isinstance(tensor.storage, np.ndarray)
         if is_on_host:
-            check(tensor.data)
+            check(tensor.storage)
         return is_on_host
 
     def note_gradient(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -53,17 +54,21 @@ def _augmented(name: str, symbol: str) -> Callable[..., Tensor]:
     return method
 
 
+def _refuse_edit(*_: Any) -> None:
+    raise UsageError("change a tensor with x.assign(values), or x.assign(dl.where(mask, new, x))")
+
+
 class Tensor:
     """An array on the current device. Only `assign` changes one, and it changes no other."""
 
     __slots__ = (
-        "__weakref__", "backend", "data", "in_layer", "origin", "pinned", "shared", "spec",
+        "__weakref__", "backend", "in_layer", "origin", "pinned", "shared", "spec", "storage",
         "version",
     )  # fmt: skip
     __array_ufunc__ = None  # so that `array + tensor` comes to __radd__
 
     def __init__(self, data: Any, spec: Spec) -> None:
-        self.data = data  # an array, or a graph's Value while tracing
+        self.storage = data  # an array, or a graph's Value while tracing
         self.spec = spec
         self.backend = context.device.chosen or context.backend()
         self.origin: Origin | None = None
@@ -90,11 +95,14 @@ class Tensor:
 
     # Memory
 
+    # `weight.data = array` is a habit from PyTorch, and kernels would misread such an array.
+    data = property(attrgetter("storage"), _refuse_edit)
+
     def array(self) -> Array:
         """The array behind this tensor, brought to the current device first. Do not edit it."""
-        if self.backend is context.device.chosen and type(self.data) is not Value:
-            return self.data
-        if isinstance(self.data, Value):
+        if self.backend is context.device.chosen and type(self.storage) is not Value:
+            return self.storage
+        if isinstance(self.storage, Value):
             raise TraceError(
                 "this tensor was made inside a compiled function and has no values outside: "
                 "return it, alone or in a tuple, list or dictionary, or store it with .assign() "
@@ -103,9 +111,9 @@ class Tensor:
         backend = context.backend()
         if self.backend is not backend:
             checked_dtype(self.dtype)
-            self.data = backend.copy(self.backend.download(self.data))
+            self.storage = backend.copy(self.backend.download(self.storage))
             self.backend, self.shared = backend, False
-        return self.data
+        return self.storage
 
     def share(self) -> Array:
         """An array with the present values, which no later `assign` will change."""
@@ -119,9 +127,9 @@ class Tensor:
         """The array, made safe to write in place and to bind into a compiled program."""
         array = self.array()
         if self.shared:
-            self.data, self.shared = self.backend.copy(array), False
+            self.storage, self.shared = self.backend.copy(array), False
         self.pinned = True
-        return self.data
+        return self.storage
 
     def assign(self, values: Any) -> None:
         """Overwrite the values in place, so that compiled functions see them."""
@@ -185,7 +193,7 @@ class Tensor:
         return format(self.item(), style) if style else repr(self)
 
     def __repr__(self) -> str:
-        if context.mode.tracer or isinstance(self.data, Value):
+        if context.mode.tracer or isinstance(self.storage, Value):
             return f"tensor(traced {self.spec})"
         return f"tensor({np.array2string(self.numpy(), separator=', ', prefix='tensor(')})"
 
@@ -241,8 +249,7 @@ class Tensor:
     def __getitem__(self, key: Any) -> Tensor:
         return self._new(call("index", self, key))
 
-    def __setitem__(self, key: Any, values: Any) -> None:
-        raise UsageError("a tensor is only changed whole: use x.assign(dl.where(mask, new, x))")
+    __setitem__ = _refuse_edit
 
     def astype(self, dtype: Any) -> Tensor:
         return self._new(call("astype", self, dtype))
@@ -284,7 +291,7 @@ def _lengths(arguments: tuple[Any, ...]) -> Shape:
 
 def _twin(result: Tensor) -> Tensor:
     """`detach`, in fewer steps, for a tensor that has only just been computed."""
-    twin = Tensor(result.data, result.spec)
+    twin = Tensor(result.storage, result.spec)
     twin.shared = result.shared = True
     return twin
 

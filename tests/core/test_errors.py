@@ -35,6 +35,7 @@ x.assign(np.ones(3))                            | cannot assign shape (3,)
 pixels.assign([0.5, 1])                         | use .astype()
 pixels.assign([256, 1])                         | do not fit in uint8
 x.__setitem__(0, 1)                             | assign
+setattr(x, "data", np.ones((3, 2)).T)           | assign
 x.item()                                        | only one element
 bool(x)                                         | only one element
 x + dl.ones(2)                                  | (2, 3) and (2,) do not broadcast
