@@ -9,6 +9,7 @@ import numpy as np
 from dlcore.core.errors import InputError
 from dlcore.core.tensor import Tensor
 from dlcore.data.dataset import Part, Pixels, Split
+from dlcore.data.naming import some
 
 MAX_ARRAY_BYTES = 64 << 30  # that a file may unpack to
 MAX_DEFLATE_RATIO = 1032  # the format's own bound, which exposes a header that claims too much
@@ -36,17 +37,22 @@ class Rows:
 class ArraySplit(Split):
     def __init__(self, images: np.ndarray, origin: str, is_photos: bool = False) -> None:
         super().__init__(len(images))
-        self._images, self._origin = images, origin
+        self._images = images
+        self._origins = [(origin, len(images))]
         self.size = images.shape[1], images.shape[2]
         self.channels = images.shape[3]
+        self.dtype = images.dtype
         self.is_photos = is_photos
 
     @property
     def names(self) -> list[str]:
-        return [f"{self._origin}[{row}]" for row in self._rows.tolist()]
+        names = [f"{origin}[{row}]" for origin, count in self._origins for row in range(count)]
+        return [names[row] for row in self._rows.tolist()]
 
     def pixels(self, size: tuple[int, int], channels: int) -> Pixels:
-        if self._images.flags.c_contiguous and np.array_equal(self._rows, range(len(self._images))):
+        if self._images.flags.c_contiguous and np.array_equal(
+            self._rows, np.arange(len(self._images))
+        ):
             return self._images
         return Rows(self._images, self._rows)
 
@@ -54,7 +60,7 @@ class ArraySplit(Split):
         return self._rows.tolist()
 
     def _content(self) -> Iterator[bytes]:
-        yield f"{self._images.shape[1:]} {self._images.dtype}".encode()
+        yield f"{self._images.shape[1:]} {self.dtype}".encode()
         step = max(1, CHUNK_BYTES // self._images[0].nbytes)
         for start in range(0, len(self), step):
             yield self._images[self._rows[start : start + step]].tobytes()
@@ -74,13 +80,22 @@ def array_part(images: Any, labels: Any, origin: str, is_photos: bool = False) -
     return Part(split, labels)
 
 
-def check_claim(claimed: int, possible: int, origin: object) -> None:
+def join(splits: list[ArraySplit]) -> ArraySplit:
+    """Whole splits, one after another."""
+    if len(splits) == 1:
+        return splits[0]
+    if len({(split.size, split.channels, split.dtype) for split in splits}) > 1:
+        origins = some(origin for split in splits for origin, _ in split._origins)
+        raise InputError(f"the images of {origins} differ in size or type; give one at a time")
+    joined = ArraySplit(
+        np.concatenate([split._images for split in splits]), "", splits[0].is_photos
+    )
+    joined._origins = [origin for split in splits for origin in split._origins]
+    return joined
+
+
+def check_claim(claimed: int, origin: object) -> None:
     """Refuse a header's size before allocating it."""
-    if claimed > possible:
-        raise InputError(
-            f"{origin} is cut off or damaged: its header claims {claimed:,} bytes, more than the "
-            "file can hold. Download or copy it again"
-        )
     if claimed > MAX_ARRAY_BYTES:
         raise InputError(
             f"{origin} holds {claimed:,} bytes, over the limit of {MAX_ARRAY_BYTES >> 30} GiB. "

@@ -1,19 +1,21 @@
 """From what a reader found to a Dataset: classes, subsets and the validation split."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from dlcore.core.errors import InputError
+from dlcore.data.arrays import ArraySplit
 from dlcore.data.dataset import Dataset, Found, Part, Split
 from dlcore.data.files import screen
 from dlcore.data.naming import some
 from dlcore.data.text import read_lines
 
 HELD_OUT = 0.1
-Classes = int | str | os.PathLike[str] | Sequence[str | int] | None
+Classes = int | str | os.PathLike[str] | Iterable[str | int] | None
 
 
 def assemble(found: Found, source: str, classes: Classes, per_class: int | None) -> Dataset:
@@ -29,7 +31,7 @@ def assemble(found: Found, source: str, classes: Classes, per_class: int | None)
     val_role = next((role for role in roles[1:] if role), None)
     unused = [role or "unnamed" for role in roles[1:] if role is None or role != val_role]
     remarks = found.remarks + [f"the {role} part of {source} is not used" for role in unused]
-    names = _class_names(parts[roles[0]])
+    names = found.classes or _class_names(parts[roles[0]])
     if val_role:
         _check_val(parts[roles[0]].split, parts[val_role], names, source)
     chosen = _choose(names, classes)
@@ -59,11 +61,13 @@ def _check_val(train: Split, val: Part, names: list[str], source: str) -> None:
             f"{source}: the validation images have classes that the training images lack: "
             f"{some(unknown, 20)}. Rename or remove them, or add training images of them"
         )
-    if train.channels != val.split.channels:
-        raise InputError(
-            f"{source}: the training images have {train.channels} channels and the validation "
-            f"images {val.split.channels}; convert one to match"
-        )
+    if isinstance(train, ArraySplit) and isinstance(val.split, ArraySplit):
+        kinds = [f"{split.channels} channels of {split.dtype}" for split in (train, val.split)]
+        if kinds[0] != kinds[1]:
+            raise InputError(
+                f"{source}: the training images have {kinds[0]} and the validation images "
+                f"{kinds[1]}; convert one to match"
+            )
 
 
 def _choose(names: list[str], classes: Classes) -> list[str]:
@@ -75,15 +79,15 @@ def _choose(names: list[str], classes: Classes) -> list[str]:
         if not 1 <= classes <= len(names):
             raise InputError(f"classes must be from 1 to the data's {len(names)}, got {classes}")
         return names[:classes]
-    if isinstance(classes, str | os.PathLike):
-        if not Path(classes).is_file():
-            raise InputError(f"classes takes a count or a file of names, but {classes} is neither")
+    if isinstance(classes, str | os.PathLike) and Path(classes).is_file():
         classes = read_lines(Path(classes))
+    if isinstance(classes, str) or not isinstance(classes, Iterable):
+        raise InputError(f"classes takes a count or a file of names, but {classes} is neither")
     lookup = {name.casefold(): name for name in names} | {name: name for name in names}
-    wanted = {str(line).strip(): _match(str(line).strip(), lookup) for line in classes}
-    unknown = [repr(line) for line, name in wanted.items() if line and name is None]
-    chosen = set(wanted.values())
-    if unknown or not any(chosen):
+    wanted = {str(line): _match(str(line), lookup) for line in classes}
+    unknown = [repr(line) for line, found in wanted.items() if not (found or line[:1] == "#")]
+    chosen = {name for found in wanted.values() for name in found}
+    if unknown or not chosen:
         raise InputError(
             f"the data has no class {some(unknown) or 'in that empty list'}; name one a line, from "
             f"{some(names, 10)}"
@@ -91,11 +95,19 @@ def _choose(names: list[str], classes: Classes) -> list[str]:
     return [name for name in names if name in chosen]
 
 
-def _match(line: str, lookup: dict[str, str]) -> str | None:
-    """The class that a line names. ImageNet's lists add words to each: "n01440764 tench"."""
-    wordnet = line[:9] if line[1:9].isdecimal() and not line[9:10].isalnum() else line
-    spellings = (line, line.casefold(), line.strip('",;').casefold(), wordnet.casefold())
-    return next((lookup[text] for text in spellings if text in lookup), None)
+def _match(line: str, lookup: dict[str, str]) -> list[str]:
+    """The classes on a line: one, several, or one and its words, as in "n01440764 tench"."""
+    readings = [
+        [line],
+        re.findall(r'[^,;\t"]+', line),
+        line.split(),
+        re.findall(r"^n\d{8}\b", line),
+    ]
+    for cells in readings:
+        found = [lookup.get(cell.strip()) or lookup.get(cell.strip().casefold()) for cell in cells]
+        if found and all(found):
+            return list(filter(None, found))
+    return []
 
 
 def _labelled(part: Part, classes: list[str]) -> Split:

@@ -152,6 +152,7 @@ class Found:
 
     parts: dict[str | None, Part]
     remarks: list[str] = field(default_factory=list)
+    classes: list[str] | None = None  # where their order is settled already
 
 
 def digests(texts: Iterable[str]) -> np.ndarray:

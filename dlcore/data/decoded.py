@@ -8,7 +8,6 @@ interrupted run carries on where it stopped. A key is written only once its row 
 import math
 import mmap
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,12 +18,12 @@ import numpy as np
 
 from dlcore.core.errors import InputError
 from dlcore.data.arrays import Rows
+from dlcore.data.disk import check_room, is_writable, locked
 from dlcore.data.images import UnreadableError, fit_bytes
 from dlcore.data.parallel import for_each_file
 
 VERSION = 1  # of the layout and of the way that pixels are made
 COMMIT_BYTES = 256 << 20
-SPARE_BYTES = 64 << 20  # of the disk, left for checkpoints
 RESIDENT_BYTES = 64 << 20
 
 
@@ -56,13 +55,15 @@ def decode_all(
     `max_rows` is mostly of files that are gone, and starts again.
     """
     with _opened(folder, shape, max_rows) as cache:
-        missing = np.flatnonzero(find(keys, cache.keys()) < 0)
+        distinct = np.sort(np.unique(keys, return_index=True)[1])
+        missing = distinct[find(keys[distinct], cache.keys()) < 0]
         faults = cache.append([paths[i] for i in missing], keys[missing])
         rows = find(keys, cache.keys())
-        rows = rows[rows >= 0]
-        empty = Rows(np.empty((0, *shape), np.uint8), rows)
-        pixels = MappedRows(cache.pixels, shape, rows) if len(rows) else empty
-    return pixels, {int(missing[i]): reason for i, reason in faults.items()}
+        good = rows[rows >= 0]
+        empty = Rows(np.empty((0, *shape), np.uint8), good)
+        pixels = MappedRows(cache.pixels, shape, good) if len(good) else empty
+    reasons = {keys[missing[i]]: reason for i, reason in faults.items()}
+    return pixels, {int(i): reasons[keys[i]] for i in np.flatnonzero(rows < 0)}
 
 
 def find(wanted: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -72,15 +73,6 @@ def find(wanted: np.ndarray, keys: np.ndarray) -> np.ndarray:
     order = keys.argsort()
     rows = order[keys[order].searchsorted(wanted).clip(max=len(keys) - 1)]
     return np.where(keys[rows] == wanted, rows, -1)
-
-
-def check_room(folder: Path, needed: int, purpose: str) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed and needed + SPARE_BYTES > free:
-        raise InputError(
-            f"{purpose} needs {(needed + SPARE_BYTES) / 1e9:.2f} GB in {folder}, where "
-            f"{free / 1e9:.2f} GB is free. Make room, or set DLCORE_CACHE to a larger disk"
-        )
 
 
 class _Cache:
@@ -134,14 +126,12 @@ class _Cache:
 @contextmanager
 def _opened(folder: Path | None, shape: tuple[int, int, int], max_rows: int) -> Iterator[_Cache]:
     """The cache, for this process alone: another that wants it waits, and then finds it filled."""
-    from filelock import FileLock
-
     name = f"v{VERSION}-" + "x".join(map(str, shape))
     files: list[Any]
     try:
         with ExitStack() as stack:
             if folder is not None and is_writable(folder):
-                stack.enter_context(FileLock(folder / f"{name}.lock"))
+                stack.enter_context(locked(folder / f"{name}.lock"))
                 pixels, index = folder / f"{name}.pixels", folder / f"{name}.keys"
                 if index.exists() and index.stat().st_size > 8 * max_rows:
                     index.unlink()
@@ -157,12 +147,3 @@ def _opened(folder: Path | None, shape: tuple[int, int, int], max_rows: int) -> 
             f"cannot write decoded images to {folder}: {error.strerror}. Make room, or set "
             "DLCORE_CACHE to another folder"
         ) from None
-
-
-def is_writable(folder: Path) -> bool:
-    """Make a folder if need be, and say whether files can be put in it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return False
-    return os.access(folder, os.W_OK)

@@ -25,6 +25,10 @@ MAX_UNREADABLE_FILES = 5
 MAX_UNREADABLE_SHARE = 0.01
 
 
+def too_many(faulty: int, total: int) -> bool:
+    return faulty > max(MAX_UNREADABLE_FILES, MAX_UNREADABLE_SHARE * total)
+
+
 class LeftOut:
     """The unreadable files of a data set, which its splits share."""
 
@@ -39,8 +43,7 @@ class LeftOut:
 
     def check(self) -> None:
         count = len(self.reasons)
-        too_many = count > max(MAX_UNREADABLE_FILES, MAX_UNREADABLE_SHARE * self.total)
-        if count == self.total or (self.strict and too_many):
+        if count == self.total or (self.strict and too_many(count, self.total)):
             verdict = f"found {self._count()}, too many to go on without; replace or remove them:"
             raise InputError("\n".join([verdict, *self._each()]))
 
@@ -61,7 +64,8 @@ class FileSplit(Split):
         """`paths` are all of those under `root`. With no root, nothing is cached for later runs."""
         super().__init__(len(paths))
         self._paths, self._root = paths, root
-        self._checksums = np.zeros(len(paths), "<u8")  # length and CRC; 0 until screened
+        self._checksums = np.zeros(len(paths), "<u8")  # length and CRC
+        self._stamps = np.zeros(len(paths), "<u8")  # of the files when those were taken
         self._left_out = LeftOut(len(paths), strict=False)
         self._fingerprint: str | None = None
         self._cwd = str(Path.cwd())  # relative paths must outlast a change of directory
@@ -76,15 +80,14 @@ class FileSplit(Split):
 
     def pixels(self, size: tuple[int, int], channels: int) -> Pixels:
         check_format(size, channels)
+        self.screen(self._left_out)  # files may have changed since they were loaded
         keys = digests(map(str, self._identities())) ^ self._checksums[self._rows]
-        shape = (size[0], size[1], channels)
-        pixels, faults = decode_all(
-            self._located(), keys, shape, self._home(), 2 * len(self._paths)
-        )
+        shape, max_rows = (size[0], size[1], channels), 2 * len(self._paths)
+        pixels, faults = decode_all(self._located(), keys, shape, self._home(), max_rows)
         if faults:
             self._fingerprint = self.fingerprint()
             self._leave_out(faults)
-            self._left_out.check()
+        self._left_out.check()
         return pixels
 
     def subset(self, indices: Any) -> Self:
@@ -99,20 +102,25 @@ class FileSplit(Split):
         """Leave out the files that are plainly unreadable, and return the mask of the others."""
         self._left_out = left_out
         paths = self._located()
-        stamps = digests(map(_stamp, paths))
+        stamps = digests(map(stamp, paths))
+        changed = np.flatnonzero(stamps != self._stamps[self._rows])
+        if len(changed) == 0:
+            return np.ones(len(self), bool)
         known = self._recall()
-        places = find(stamps, known[:, 0])
-        self._checksums[self._rows[places >= 0]] = known[places[places >= 0], 1]
-        new = np.flatnonzero(places < 0)
-        faults = {}
+        places = find(stamps[changed], known[:, 0])
+        self._checksums[self._rows[changed[places >= 0]]] = known[places[places >= 0], 1]
+        new, faults = changed[places < 0].tolist(), {}
         for i, result in zip(new, for_each_file(_checksum, [paths[i] for i in new], "checking")):
             if isinstance(result, UnreadableError):
-                faults[int(i)] = result.reason
+                faults[i] = result.reason
             else:
                 self._checksums[self._rows[i]] = result
-        if len(new) > len(faults):
-            learnt = np.stack([stamps, self._checksums[self._rows]], axis=1)[new]
-            self._remember(np.concatenate([known, learnt[learnt[:, 1] != 0]]))
+        if good := [i for i in new if i not in faults]:
+            learnt = np.stack([stamps[good], self._checksums[self._rows[good]]], axis=1)
+            self._remember(np.concatenate([known, learnt]))
+        self._stamps[self._rows] = stamps
+        self._stamps[self._rows[list(faults)]] = 0
+        self._fingerprint = None
         return self._leave_out(faults)
 
     def _leave_out(self, faults: dict[int, str]) -> np.ndarray:
@@ -163,7 +171,7 @@ def screen(splits: list[Split], strict: bool) -> list[np.ndarray]:
     return masks
 
 
-def _stamp(path: str) -> str:
+def stamp(path: str) -> str:
     """What changes when a file does, even if a copy keeps its size and modification time."""
     try:
         status = os.stat(path)  # noqa: PTH116 (for speed)

@@ -2,6 +2,8 @@
 
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -69,6 +71,8 @@ def is_image(path: str) -> bool:
     """By its name, or failing that by its content."""
     if path.lower().endswith(SUFFIXES):
         return True
+    if path.lower().endswith((".txt", ".csv", ".xml", ".json")):  # annotations, often one an image
+        return False
     try:
         with Path(path).open("rb") as file:
             return bool(_open(file))
@@ -78,7 +82,7 @@ def is_image(path: str) -> bool:
 
 def screened_bytes(path: str) -> bytes:
     """A file's content, unless it is empty, cut off or no image. A sound file is not decoded."""
-    try:
+    with _blaming(path):
         content = _read(path)
         if content.startswith((JPEG_START, PNG_START)) and content.endswith((JPEG_END, PNG_END)):
             return content
@@ -87,18 +91,23 @@ def screened_bytes(path: str) -> bytes:
             image.draft(None, (1, 1))
             image.load()
         return content
-    except Exception as error:
-        raise UnreadableError(path, error) from None
 
 
 def _decode(path: str | Path, channels: int, at_least: int | None = None) -> "Image":
-    try:
-        content = _read(path)
-        image = _open(io.BytesIO(content))
+    with _blaming(path):
+        image = _open(io.BytesIO(_read(path)))
         if at_least:  # a JPEG decodes faster at a half, a quarter or an eighth of its size
             image.draft(None, (at_least, at_least))
         image.load()
         return _upright(_to_8_bits(image, "RGB" if channels == 3 else "L"), image)
+
+
+@contextmanager
+def _blaming(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
     except Exception as error:  # Pillow's decoders raise a dozen kinds
         raise UnreadableError(path, error) from None
 

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 
 ROLES = {
     **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "eval"], "val"),
+    **dict.fromkeys(["val", "valid", "validation", "eval"], "val"),
     **dict.fromkeys(["test", "testing", "t10k"], "test"),
 }
 # What operating systems, file servers and archivers leave behind, besides names with a dot first.
@@ -31,9 +32,15 @@ def role_of(name: str) -> str | None:
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """What a folder holds, by name and without litter."""
     with os.scandir(folder) as found:
-        return sorted(
-            (entry for entry in found if not _is_litter(entry.name)), key=lambda e: e.name
-        )
+        return sorted((item for item in found if not _is_litter(item.name)), key=attrgetter("name"))
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [folder / entry.name for entry in entries(folder) if entry.is_file()]
+
+
+def folders_in(folder: Path) -> list[Path]:
+    return [folder / entry.name for entry in entries(folder) if entry.is_dir()]
 
 
 def _is_litter(name: str) -> bool:
