@@ -117,7 +117,7 @@ def _labelled(part: Part, classes: list[str]) -> Split:
     names, inverse = np.unique(part.labels, return_inverse=True)
     labels = np.array([numbers.get(str(name), -1) for name in names.tolist()], np.int32)[inverse]
     split = part.split.subset(labels >= 0)
-    split.labels = labels[labels >= 0]
+    split.labels, split.classes = labels[labels >= 0], classes
     return split
 
 

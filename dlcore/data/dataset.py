@@ -28,7 +28,7 @@ class Pixels(Protocol):
 
 
 class Split(ABC):
-    """Samples in a fixed order. `labels` index the data set's classes, or are None if unknown."""
+    """Samples in a fixed order. `labels` index `classes`; both are None if they are unknown."""
 
     channels: int
     size: tuple[int, int] | None  # (height, width); None for image files, whose sizes differ
@@ -36,6 +36,7 @@ class Split(ABC):
 
     def __init__(self, count: int) -> None:
         self.labels: np.ndarray | None = None
+        self.classes: list[str] | None = None
         self._rows = np.arange(count)  # subsets share their source, and differ in these
 
     def __len__(self) -> int:

@@ -152,6 +152,8 @@ def _top_folders(folder: Path, images: list[str]) -> list[str]:
 
 def _class_folders(names: set[str]) -> set[str]:
     """Not images/ or test/. A lone train/ among other classes holds pictures of trains."""
+    if "" in names and len(names) == 2:  # loose images, and one folder such as thumbnails/
+        return set()
     roles = {name: role for name in names if (role := _folder_role(name))}
     classes = {name for name in names - set(roles) if name and name.lower() not in CONTAINERS}
     return classes | set(roles) if classes and set(roles.values()) == {"train"} else classes

@@ -127,6 +127,7 @@ def test_subsets_keep_pixels_labels_and_names_together():
         rows = [int(name.removeprefix("arrays[")[:-1]) for name in split.names]
         np.testing.assert_array_equal(pixels(split), IMAGES[rows])
         np.testing.assert_array_equal(split.labels, LABELS[rows])
+        assert split.classes == ["0", "1", "2"]
 
 
 NAMES = np.array(["n01440764", "n02102040", "Sea lion"])[LABELS]
