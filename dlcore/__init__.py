@@ -1,6 +1,6 @@
 """dlcore: a small, fast deep-learning framework with its own CPU and CUDA kernels."""
 
-from dlcore import data, losses, nn, optim
+from dlcore import data, losses, models, nn, optim
 from dlcore.backends import (
     describe_device,
     get_device,
@@ -43,3 +43,4 @@ from dlcore.ops.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from dlcore.ops.random import rand, randn, seed
 from dlcore.ops.reduce import log_softmax, softmax
 from dlcore.ops.shape import concatenate, pad, stack
+from dlcore.trainer import History, Settings, evaluate, fit, load, predict, save

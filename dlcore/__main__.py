@@ -1,0 +1,5 @@
+"""`python -m dlcore`."""
+
+from dlcore.cli import main
+
+raise SystemExit(main())

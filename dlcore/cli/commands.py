@@ -1,0 +1,125 @@
+"""Each command takes its arguments and returns an exit status."""
+
+import csv
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+from dlcore import backends, data
+from dlcore.trainer import fitting, inference
+from dlcore.trainer.display import Display
+from dlcore.trainer.modelfile import load
+from dlcore.trainer.recipes import settings_for
+from dlcore.trainer.settings import Device, Settings
+
+Flags = TypeVar("Flags")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def _parse(command: str, flags: type[Flags], arguments: list[str], **options: Any) -> Flags:
+    style = (tyro.conf.DisallowNone,)
+    return tyro.cli(flags, args=arguments, prog=f"dlcore {command}", config=style, **options)
+
+
+def train(arguments: list[str]) -> int:
+    """Train a model."""
+    # The help shows the default model's recipe, but only flags that were typed count as set.
+    shown = settings_for({}, Settings.model, is_photos=False)
+    parsed = vars(_parse("train", Settings, arguments, default=shown))
+    typed = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word[:2] == "--"}
+    options = {name: value for name, value in parsed.items() if typed & {name, f"no_{name}"}}
+    history = fitting.train(options, always_keep=True)
+    if history.interrupted_by:
+        again = f"--resume --out {shlex.quote(str(history.folder))}"
+        print(f"stopped, and saved: continue with dlcore train {again}", file=sys.stderr)
+        return 128 + history.interrupted_by
+    return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inference:
+    model: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
+    """A model.safetensors, or a run's folder."""
+    batch_size: int = 128
+    """Images in each pass through the model."""
+    ten_crop: bool = False
+    """Use the mean of ten crops of each image."""
+    device: Device = "auto"
+    """Where to run."""
+    threads: int | None = None
+    """CPU threads. If not set, one for each core."""
+
+    def choose_device(self) -> None:
+        backends.set_device(self.device)
+        backends.set_threads(self.threads)
+        print(f"device: {backends.describe_device()}", file=sys.stderr)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(Inference):
+    """Classify images, and print CSV: path,label,probability."""
+
+    inputs: Annotated[
+        tuple[Path, ...], tyro.conf.Positional, tyro.conf.arg(metavar="INPUT [INPUT ...]")
+    ]
+    """Image files, folders of them, or a file that holds many images."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(Inference):
+    """Print a model's loss and its top-1 and top-5 accuracy on a data set."""
+
+    data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
+    """A data set's name or path."""
+    classes: str | None = None
+    """Use only some classes: a count, or a file of names, such as a run's classes.txt."""
+
+
+def as_text(name: str) -> str:
+    """A CSV cell that no spreadsheet takes for a formula."""
+    is_formula = name.startswith(FORMULA_STARTS) or name.lstrip().startswith(FORMULA_STARTS)
+    return ("'" * is_formula + name).encode(errors="backslashreplace").decode()
+
+
+def predict(arguments: list[str]) -> int:
+    """Classify image files and folders, as CSV."""
+    flags = _parse("predict", Predict, arguments)
+    flags.choose_device()
+    found = inference.predict(
+        flags.model, flags.inputs, batch_size=flags.batch_size, ten_crop=flags.ten_crop
+    )
+    best = [f"{value:.4f}" for value in found.probabilities.max(axis=1).tolist()]
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    table.writerow(["path", "label", "probability"])
+    table.writerows(zip(map(as_text, found.names), map(as_text, found.labels), best))
+    Display(verbose=True).warn(found.notes)
+    return 0
+
+
+def evaluate(arguments: list[str]) -> int:
+    """Score a model on a data set."""
+    flags = _parse("evaluate", Evaluate, arguments)
+    flags.choose_device()
+    model, dataset = load(flags.model), data.load(flags.data, classes=flags.classes)
+    split = inference.choose_split(model, dataset)
+    scores = inference.evaluate(model, split, batch_size=flags.batch_size, ten_crop=flags.ten_crop)
+    display = Display(verbose=True)
+    display.warn(dataset.notes)
+    part = "all" if split is dataset.whole else "the test" if dataset.val_is_test else "the val"
+    display.say("data", f"{dataset.source}: {part} images, {len(split):,} of them")
+    display.say("loss", f"{scores['loss']:.4f}")
+    display.say("top1", f"{scores['top1']:.2%}")
+    display.say("top5", f"{scores['top5']:.2%}")
+    return 0
+
+
+COMMANDS: dict[str, Callable[[list[str]], int]] = {
+    "train": train,
+    "predict": predict,
+    "evaluate": evaluate,
+}

@@ -1,0 +1,59 @@
+"""Classic networks by name."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dlcore.core.errors import InputError
+from dlcore.models import classic
+from dlcore.nn import Sequential
+from dlcore.nn.linear import check_counts
+
+__all__ = ["CATALOGUE", "create"]
+
+
+class Entry(NamedTuple):
+    """How to build a network, and the data that it was designed for."""
+
+    build: Callable[[int, int, int], Sequential]
+    classes: int
+    channels: int
+    image_size: int
+    smallest: int  # image that leaves a pixel after the last pooling
+
+
+CATALOGUE = {
+    "mlp": Entry(classic.mlp, 10, 1, 28, 1),
+    "lenet5": Entry(classic.lenet5, 10, 1, 28, 12),
+    "lenet-caffe": Entry(classic.lenet_caffe, 10, 1, 28, 16),
+    "alexnet": Entry(classic.alexnet, 1000, 3, 224, 63),
+}
+
+
+def checked_name(name: str) -> str:
+    spelled = str(name).lower().replace("_", "-")
+    if spelled not in CATALOGUE:
+        raise InputError(f"there is no model {name!r}: choose {', '.join(CATALOGUE)}")
+    return spelled
+
+
+def create(
+    name: str,
+    classes: int | None = None,
+    channels: int | None = None,
+    image_size: int | None = None,
+) -> Sequential:
+    """A network with fresh weights. What is left out is MNIST's, or for AlexNet ImageNet's."""
+    name = checked_name(name)
+    entry = CATALOGUE[name]
+    classes = entry.classes if classes is None else classes
+    channels = entry.channels if channels is None else channels
+    image_size = entry.image_size if image_size is None else image_size
+    check_counts(classes=classes, channels=channels, image_size=image_size)
+    if image_size < entry.smallest:
+        raise InputError(
+            f"{name} needs an image_size of {entry.smallest} or more, got {image_size}"
+        )
+    model = entry.build(classes, channels, image_size)
+    # These tell `fit` which recipe to use, and how large to make the images.
+    vars(model).update(catalogue_name=name, image_size=image_size)
+    return model

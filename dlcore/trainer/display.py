@@ -1,0 +1,45 @@
+"""What a run prints."""
+
+import sys
+from typing import Any
+
+from dlcore.trainer.signals import is_interactive
+
+
+class Display:
+    """Lines on standard output and, where someone is watching, a progress bar."""
+
+    def __init__(self, verbose: bool) -> None:
+        self.verbose = verbose
+        self._bar: Any = None
+
+    def say(self, topic: str, text: str) -> None:
+        if self.verbose:
+            print(f"{topic:<9} {text}", flush=True)
+
+    def warn(self, lines: list[str]) -> None:
+        for line in lines:
+            print(f"note: {line}", file=sys.stderr, flush=True)
+
+    def open_bar(self, title: str, done: int, total: int) -> None:
+        if self.verbose and (sys.stderr.isatty() or is_interactive()):
+            from tqdm import tqdm
+
+            self._bar = tqdm(desc=title, initial=done, total=total, unit="batch", leave=False)
+
+    def advance(self, done: int, loss: float) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
+            self._bar.update(done - self._bar.n)
+
+    def close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def epoch(self, line: dict[str, Any], epochs: int) -> None:
+        parts = [f"{line['epoch']:>{len(str(epochs))}}/{epochs}"]
+        for name in ("train_loss", "holdout_loss", "val_loss", "val_top1", "val_top5"):
+            if line.get(name) is not None:
+                parts.append(f"{name} {line[name]:{'.4f' if name.endswith('loss') else '.2%'}}")
+        self.say("epoch", "  ".join([*parts, f"{line['images_per_second']:,.0f} images/s"]))

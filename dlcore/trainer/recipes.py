@@ -1,0 +1,59 @@
+"""The settings that suit each model, and the optimizer and schedule that settings describe."""
+
+from typing import Any
+
+from dlcore import optim
+from dlcore.core.spec import ceil_div
+from dlcore.core.tensor import Tensor
+from dlcore.data.augment import Augmentation
+from dlcore.trainer.settings import Settings
+
+DIGITS = {"optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4, "batch_size": 128}
+RECIPES: dict[str, dict[str, Any]] = {
+    "mlp": {**DIGITS, "label_smoothing": 0.1},
+    "lenet5": {**DIGITS, "label_smoothing": 0.1},
+    "lenet-caffe": {**DIGITS, "label_smoothing": 0.1},
+    "alexnet": {
+        "lr": 3e-4,
+        "weight_decay": 0.05,
+        "label_smoothing": 0.1,
+        "normalize": True,
+        "precision": "fastest",
+    },
+}
+PHOTOS: dict[str, Any] = {"crop": 0.6, "flip": True}
+# A recipe's rate and decay mean nothing to another optimizer.
+OTHER_OPTIMIZER = {
+    "sgd": {"lr": 0.02, "weight_decay": 5e-4},
+    "adam": {"lr": 1e-3, "weight_decay": 0.0},
+    "adamw": {"lr": 1e-3, "weight_decay": 0.01},
+}
+
+
+def settings_for(options: dict[str, Any], recipe_name: str | None, is_photos: bool) -> Settings:
+    """What the user set, and for the rest what suits the model and the data."""
+    recipe = RECIPES.get(recipe_name or "", {}) | (PHOTOS if is_photos else {})
+    usual = recipe.get("optimizer", Settings.optimizer)
+    if options.get("optimizer", usual) != usual:
+        recipe |= OTHER_OPTIMIZER[options["optimizer"]]
+    unchanged = {} if options.get("augment", True) else vars(Augmentation())
+    return Settings(**recipe | options | unchanged)
+
+
+def make_optimizer(parameters: list[Tensor], settings: Settings) -> optim.Optimizer:
+    lr, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
+    if settings.optimizer == "sgd":
+        return optim.SGD(parameters, lr, momentum, weight_decay=decay, nesterov=momentum > 0)
+    rule = optim.AdamW if settings.optimizer == "adamw" else optim.Adam
+    return rule(parameters, lr, (momentum, 0.999), weight_decay=decay)
+
+
+def make_schedule(settings: Settings, steps: int) -> optim.Schedule:
+    match settings.schedule:
+        case "one-cycle":
+            return optim.one_cycle(settings.lr, steps, settings.warmup)
+        case "cosine":
+            return optim.cosine(settings.lr, steps)
+        case "step":
+            return optim.step_decay(settings.lr, ceil_div(steps, 3))
+    return lambda step: settings.lr

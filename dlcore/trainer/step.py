@@ -1,0 +1,164 @@
+"""The compiled training step: gather, augment, forward, backward, update and add up the loss."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from dlcore import nn
+from dlcore.compiler import compile
+from dlcore.core import context
+from dlcore.core.autograd import grad
+from dlcore.core.faults import guarded_assign
+from dlcore.core.spec import FLOAT32, INT32, UINT32
+from dlcore.core.tensor import Tensor, apply, stored, tensor
+from dlcore.data.augment import Pipeline, Preprocessing
+from dlcore.data.batches import Batches, plan_batches, unmarked
+from dlcore.data.dataset import Pixels
+from dlcore.losses import cross_entropy
+from dlcore.ops.pointwise import where, zeros
+from dlcore.ops.random import fold, generator
+from dlcore.ops.shape import Take
+from dlcore.optim import clip_grad_norm
+from dlcore.trainer.recipes import make_optimizer
+from dlcore.trainer.settings import Settings
+
+
+class Stepper:
+    def __init__(
+        self,
+        model: nn.Module,
+        pixels: Pixels,
+        labels: np.ndarray,
+        wanted: Preprocessing,
+        settings: Settings,
+    ) -> None:
+        self.model, self.settings = model, settings
+        self.batches = Batches(pixels, min(settings.batch_size, len(pixels)))
+        self.pipeline = Pipeline(pixels, wanted, settings)
+        self.labels = stored(labels, INT32)
+        self.optimizer = make_optimizer(model.parameters(), settings)
+        # Every image weighs the same, so the short last batch takes a shorter step.
+        self.weight = 1 / min(settings.batch_size * settings.accumulate, len(pixels))
+        self.epoch_key = stored(0, UINT32)
+        # These stop changing at a fault, and so tell where it was.
+        self.loss_sum = stored(0, FLOAT32)
+        self.good_batches = stored(0, INT32)
+        self.good_draws = stored(0, UINT32)
+        accumulating = self.optimizer.parameters if settings.accumulate > 1 else []
+        self.sums = [stored(np.zeros(p.shape, p.dtype), p.dtype) for p in accumulating]
+        self._whole_step = compile(lambda *batch: self._update(self._gradients(*batch)))
+        self._add_batch, self._apply_sums = compile(self._add), compile(self._apply)
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint needs besides the model. Between updates the sums are zero."""
+        parts = {"optimizer": self.optimizer.state(), "random": generator.state()}
+        named = {f"{part}.{name}": t for part, state in parts.items() for name, t in state.items()}
+        return {**named, "loss_sum": self.loss_sum}
+
+    def begin(self, epoch: int, batches_done: int) -> np.ndarray:
+        """Prepare for an epoch or the rest of one, and return its plan."""
+        rng = np.random.default_rng([self.settings.seed, epoch])
+        self.epoch_key.assign(rng.integers(2**32, dtype=np.uint32))
+        self.good_batches.assign(batches_done)
+        self.good_draws.assign(generator.draws)
+        if batches_done == 0:
+            self.loss_sum.assign(0.0)
+        return plan_batches(rng.permutation(len(self.labels)), self.batches.size)
+
+    def step(self, rows: np.ndarray, samples: np.ndarray, lr: float | None) -> None:
+        """Take in a batch and, given a rate, update the weights."""
+        if lr is not None:
+            self.optimizer.lr = lr
+        if not self.sums:
+            self._whole_step(rows, samples)
+            return
+        self._add_batch(rows, samples)
+        if lr is not None:
+            self._apply_sums()
+
+    def images(self, rows: Tensor, samples: Tensor) -> Tensor:
+        keys = fold(self.epoch_key, unmarked(samples))
+        return self.pipeline.augmented(self.batches.table, unmarked(rows), keys)
+
+    def _gradients(self, rows: Tensor, samples: Tensor) -> list[Tensor]:
+        images, labels = self.images(rows, samples), apply(Take(), self.labels, unmarked(samples))
+        smoothing = self.settings.label_smoothing
+        with context.training():
+            logits = self.model(images)
+            losses = cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
+            total = where(samples >= 0, losses, 0).sum()
+            grads = grad(total * self.weight, self.optimizer.parameters)
+        guarded_assign(self.loss_sum, self.loss_sum + total)
+        guarded_assign(self.good_batches, self.good_batches + 1)
+        guarded_assign(self.good_draws, generator.draws)
+        return grads
+
+    def _update(self, grads: list[Tensor]) -> None:
+        if self.settings.clip_norm:
+            grads = clip_grad_norm(grads, self.settings.clip_norm)
+        with context.training():
+            self.optimizer.update(grads)
+
+    def _add(self, rows: Tensor, samples: Tensor) -> None:
+        for total, part in zip(self.sums, self._gradients(rows, samples)):
+            total.assign(total + part)
+
+    def _apply(self) -> None:
+        self._update(self.sums)
+        for total in self.sums:
+            total.assign(zeros(total.shape, total.dtype))
+
+    def explain_divergence(self, plan: np.ndarray) -> str:
+        """Run the batch that failed again, eagerly, and say where its numbers first went wrong."""
+        failed = min(int(self.good_batches), len(plan) - 1)
+        generator.draws.assign(self.good_draws)
+        rows, samples = next(self.batches.over(plan[failed : failed + 1]))
+        with context.using(training=True):
+            culprit = first_non_finite(self.model, self.images(tensor(rows), tensor(samples)))
+        return f"at batch {failed + 1} of {len(plan)}, {culprit}"
+
+
+def first_non_finite(model: nn.Module, images: Tensor) -> str:
+    """Words for the first layer whose output is NaN or infinite. The model is left unchanged."""
+    found: list[str] = []
+
+    def check(name: str, layer: nn.Module, result: Any) -> None:
+        if isinstance(result, Tensor) and not found and not np.isfinite(result.numpy()).all():
+            found.append(
+                f"layer {name} ({type(layer).__name__})" if name else "the model's forward"
+            )
+
+    buffers = {t: t.numpy() for t in model.state().values() if isinstance(t, nn.Buffer)}
+    with _watching(model, check):
+        model(images)
+    for buffer, values in buffers.items():
+        buffer.assign(values)
+    if found:
+        return f"{found[0]} was the first to give NaN or infinity"
+    return "the last layer's outputs grew so large that the loss overflowed"
+
+
+@contextmanager
+def _watching(model: nn.Module, check: Callable[[str, nn.Module, Any], None]) -> Iterator[None]:
+    """Pass each layer's result to `check`."""
+
+    def watched(name: str, layer: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = forward(*args, **kwargs)
+            check(name, layer, result)
+            return result
+
+        return run
+
+    layers = {
+        n: layer for n, layer in model.named_modules().items() if "forward" not in vars(layer)
+    }
+    for name, layer in layers.items():
+        vars(layer)["forward"] = watched(name, layer, layer.forward)
+    try:
+        yield
+    finally:
+        for layer in layers.values():
+            del vars(layer)["forward"]
