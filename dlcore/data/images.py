@@ -5,7 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
@@ -64,7 +67,26 @@ def fit_bytes(path: str | Path, size: tuple[int, int], channels: int) -> bytes:
     from PIL import Image, ImageOps
 
     image = _decode(path, channels, at_least=max(size))
-    return ImageOps.fit(image, (size[1], size[0]), Image.Resampling.BILINEAR).tobytes()
+    if (simd := _simd_resizer()) is None:
+        return ImageOps.fit(image, (size[1], size[0]), Image.Resampling.BILINEAR).tobytes()
+    bilinear = simd.ResizeAlg.convolution(simd.FilterType.bilinear)
+    fitted = Image.new(image.mode, (size[1], size[0]), None)
+    simd.Resizer().resize_pil(
+        image, fitted, simd.ResizeOptions(bilinear, fit_into_destination=True)
+    )
+    return fitted.tobytes()
+
+
+@cache
+def _simd_resizer() -> ModuleType | None:
+    """Pillow's filter at several times its speed, where it is installed and safe.
+
+    It reads Pillow's C structures, so it is kept to the releases of Pillow that it is tested with.
+    """
+    import PIL
+
+    known = int(PIL.__version__.partition(".")[0]) in (11, 12, 13)
+    return import_module("cykooz_resizer") if known and find_spec("cykooz_resizer") else None
 
 
 def is_image(path: str) -> bool:

@@ -5,10 +5,12 @@ import zlib
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import dlcore as dl
-from dlcore.data import fit_image, load_inputs, read_image
+from dlcore.data import fit_image, images, load_inputs, read_image
 from tests.data.helpers import RED, half_jpeg, noise, picture, pixels, write
 
 WHITE = (255, 255, 255)
@@ -111,6 +113,19 @@ def test_fit_is_a_centre_crop_of_the_scaled_image(tmp_path, shape, size):
     fitted = fit_image(tmp_path / "a.jpg", size, 3)
     assert np.abs(fitted - wanted).mean() < 1.5
     np.testing.assert_array_equal(pixels(load_inputs(tmp_path), size)[0], fitted)
+
+
+@settings(max_examples=50)
+@given(st.tuples(*[st.integers(1, 300)] * 4), st.sampled_from([1, 3]))
+def test_the_simd_resizer_agrees_with_pillow(tmp_path, monkeypatch, sides, channels):
+    if images._simd_resizer() is None:
+        pytest.skip("the SIMD resizer is not used on this platform or with this Pillow")
+    Image.fromarray(noise(*sides[:2], 3)).save(tmp_path / "a.bmp")
+    fast = fit_image(tmp_path / "a.bmp", sides[2:], channels)
+    with monkeypatch.context() as patch:
+        patch.setattr(images, "_simd_resizer", lambda: None)
+        plain = fit_image(tmp_path / "a.bmp", sides[2:], channels)
+    np.testing.assert_allclose(fast.astype(int), plain, atol=2)  # each of two passes rounds
 
 
 def test_shrinking_averages_fine_detail(tmp_path):
