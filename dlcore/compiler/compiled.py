@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.compiler.call import Call
-from dlcore.compiler.guard import Guard, same
+from dlcore.compiler.guard import Guard, Watched, same
 from dlcore.compiler.program import Program
 from dlcore.compiler.trace import Result, Tracer
 from dlcore.compiler.tree import is_data, map_leaves
@@ -87,7 +87,7 @@ class Compiled:
         return MethodType(self, instance) if is_method else self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
-        return Compiled(copy.deepcopy(self._function, memo))
+        return compile(copy.deepcopy(self._function, memo))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if context.mode.tracer:
@@ -193,7 +193,28 @@ class Compiled:
             results = [without_gradient(result, sources, message) for result in results]
         if type(entry.returned) is Result:
             return results[0]
-        return map_leaves(lambda x: results[x.position] if type(x) is Result else x, entry.returned)
+        return map_leaves(functools.partial(_filled, results), entry.returned)
+
+
+def _filled(results: list[Tensor], leaf: Any) -> Any:
+    if type(leaf) is Result:
+        return results[leaf.position]
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+class CompiledLayer(Compiled):
+    """Its public attributes are the layer's, so that `model = dl.compile(model)` works."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._function, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._function, name, value)
 
 
 def compile(function: Callable[..., Any]) -> Compiled:
@@ -202,4 +223,4 @@ def compile(function: Callable[..., Any]) -> Compiled:
     Arrays among the arguments, also inside tuples, lists and dictionaries, arrive as Tensors.
     Python side effects, such as `print`, happen only while tracing.
     """
-    return Compiled(function)
+    return CompiledLayer(function) if isinstance(function, Watched) else Compiled(function)

@@ -76,6 +76,13 @@ def _contents(cell: Any) -> Any:
         return MISSING
 
 
+def variables_of(function: FunctionType) -> dict[str, Any]:
+    """What the function's closure holds, and the globals that it names."""
+    code, space = function.__code__, function.__globals__
+    named = {name: space[name] for name, *_ in _reads(code) if name in space}
+    return named | dict(zip(code.co_freevars, map(_contents, function.__closure__ or ())))
+
+
 def _fields(record: Any) -> tuple[Any, ...]:
     names = getattr(record, "__dict__", record.__dataclass_fields__)
     return tuple(getattr(record, name) for name in names)

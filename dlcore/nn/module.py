@@ -1,11 +1,12 @@
 """The base of all layers and models."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
-from dlcore.compiler.guard import Watched
+from dlcore.compiler.guard import Watched, variables_of
 from dlcore.core.convert import is_array
 from dlcore.core.errors import InputError, UsageError
 from dlcore.core.executor import executor
@@ -56,6 +57,7 @@ class Module(Watched):
         }
         for parameter in found.values():
             parameter.in_layer = True
+        _warn_of_hidden_layers(self)
         return found
 
     def parameters(self) -> list[Tensor]:
@@ -100,6 +102,21 @@ def _walk(item: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if isinstance(members, dict | list | tuple):
         for name, member in members.items() if isinstance(members, dict) else enumerate(members):
             yield from _walk(member, f"{path}.{name}" if path else str(name), seen)
+
+
+def _warn_of_hidden_layers(model: Module) -> None:
+    """As in `Sequential(lambda x: x + block(x))`, where `block` would silently not be trained."""
+    own = {id(item): (path, item) for path, item in _walk(model, "", set())}
+    for path, function in own.values():
+        variables = variables_of(function) if isinstance(function, FunctionType) else {}
+        for name, layer in variables.items():
+            is_other = isinstance(layer, Module) and model not in layer.named_modules().values()
+            if is_other and not own.keys() >= set(map(id, layer.state().values())):
+                warnings.warn(
+                    f"the function at {path!r} uses the layer `{name}`, which is not part of the "
+                    "model and will be neither trained nor saved: keep it as a Module's attribute",
+                    stacklevel=4,
+                )
 
 
 class Sequential(Module):

@@ -438,6 +438,20 @@ def test_gradients_flow_through_a_compiled_layer():
         assert_close(weight, np.tile(X.sum(0)[:, None], 2))
 
 
+def test_a_compiled_layers_attributes_are_the_layers():
+    model = warmed(nn.Linear(3, 3), X)
+    model.weight = dl.tensor(np.eye(3, dtype=np.float32))
+    assert_close(copy.deepcopy(model)(X), X)
+    assert_close(model(X), X)
+    assert model.parameters()[0] is model.weight
+
+
+def test_a_returned_array_can_be_edited():
+    compiled = warmed(lambda: [np.zeros(2)])
+    compiled()[0][:] = 1
+    assert_close(compiled()[0], np.zeros(2))
+
+
 def test_a_compiled_function_can_differentiate_its_argument():
     weight = dl.ones(3)
     gradient = dl.compile(lambda loss: dl.grad(loss, weight))

@@ -29,6 +29,14 @@ def test_parameters_are_found_once_and_in_order():
     assert others == {"first.2.running_mean", "first.2.running_var", "order", "mask"}
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_layer_that_only_a_function_holds_is_reported():
+    block = nn.Linear(3, 3)
+    assert len(nn.Sequential(block, lambda x: x @ block.weight.T).parameters()) == 2
+    with pytest.warns(UserWarning, match="`block`, which is not part of the model"):
+        nn.Sequential(lambda x: x + block(x)).parameters()
+
+
 def test_a_model_prints_its_layers():
     model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.Sequential(nn.ReLU(inplace=True)))
     assert repr(model).splitlines() == [
