@@ -10,8 +10,9 @@ import numpy as np
 
 from dlcore.core.errors import DivergedError, Error, InputError
 from dlcore.core.executor import executor
+from dlcore.core.methods import call, register
 from dlcore.core.spec import INT32
-from dlcore.core.tensor import Tensor, call, register, stored
+from dlcore.core.tensor import Tensor, stored
 
 # The flag is 0, or DIVERGED, or else the number of classes that a label fell outside.
 DIVERGED = -1

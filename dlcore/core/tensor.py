@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,44 +14,11 @@ from dlcore.core.convert import as_array, check_fits, checked_dtype, storage_dty
 from dlcore.core.errors import InputError, TraceError, UsageError
 from dlcore.core.executor import executor
 from dlcore.core.graph import Value
+from dlcore.core.methods import augmented, call, forwarded
 from dlcore.core.op import Op, output_specs
 from dlcore.core.spec import Array, Shape, Spec
 
 Axes = int | Sequence[int] | None
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-# The functions behind Tensor's operators and methods. They live with their operations.
-_functions: dict[str, Callable[..., Any]] = {}
-
-
-def register(function: Function) -> Function:
-    _functions[function.__name__] = function
-    return function
-
-
-def call(name: str, *arguments: Any) -> Any:
-    return _functions[name](*arguments)
-
-
-def _operator(name: str, *fixed: str, swap: bool = False) -> Callable[..., Tensor]:
-    def method(self: Tensor, *others: Any) -> Tensor:
-        return _functions[name](*fixed, *((*others, self) if swap else (self, *others)))
-
-    return method
-
-
-def _augmented(name: str, symbol: str) -> Callable[..., Tensor]:
-    """`x += y` makes a new tensor, so on a layer's own it would silently change nothing."""
-
-    def method(self: Tensor, other: Any) -> Tensor:
-        if self.in_layer:
-            raise UsageError(
-                f"`{symbol}=` would make a new tensor and leave the layer's as it is: "
-                f"change it with x.assign(x {symbol} y), or write z = x {symbol} y"
-            )
-        return _functions["pointwise"](name, self, other)
-
-    return method
 
 
 def _refuse_edit(*_: Any) -> None:
@@ -138,8 +105,8 @@ class Tensor:
             raise InputError(f"cannot assign shape {source.shape} to a tensor of {self.shape}")
         if source.dtype.kind == "f" and self.dtype.kind != "f":
             raise InputError(f"cannot assign {source.dtype} to {self.dtype}: use .astype() first")
-        convert = _functions["astype"] if isinstance(source, Tensor) else tensor
-        executor().assign(self, convert(source, self.dtype))
+        source = source if isinstance(source, Tensor) else tensor(source, self.dtype)
+        executor().assign(self, call("astype", source, self.dtype))
         self.origin = None
 
     def detach(self) -> Tensor:
@@ -212,34 +179,34 @@ class Tensor:
 
     # Arithmetic, with NumPy's meaning
 
-    __add__ = _operator("pointwise", "add")
-    __radd__ = _operator("pointwise", "add", swap=True)
-    __sub__ = _operator("pointwise", "subtract")
-    __rsub__ = _operator("pointwise", "subtract", swap=True)
-    __mul__ = _operator("pointwise", "multiply")
-    __rmul__ = _operator("pointwise", "multiply", swap=True)
-    __truediv__ = _operator("pointwise", "divide")
-    __rtruediv__ = _operator("pointwise", "divide", swap=True)
-    __pow__ = _operator("power")
-    __rpow__ = _operator("power", swap=True)
-    __matmul__ = _operator("matmul")
-    __rmatmul__ = _operator("matmul", swap=True)
-    __iadd__ = _augmented("add", "+")
-    __isub__ = _augmented("subtract", "-")
-    __imul__ = _augmented("multiply", "*")
-    __itruediv__ = _augmented("divide", "/")
-    __neg__ = _operator("pointwise", "negative")
-    __abs__ = _operator("pointwise", "abs")
-    __lt__ = _operator("pointwise", "less")
-    __le__ = _operator("pointwise", "less_equal")
-    __gt__ = _operator("pointwise", "less", swap=True)
-    __ge__ = _operator("pointwise", "less_equal", swap=True)
-    __eq__ = _operator("pointwise", "equal")  # type: ignore[assignment]
-    __ne__ = _operator("pointwise", "not_equal")  # type: ignore[assignment]
-    __and__ = __rand__ = _operator("pointwise", "and")
-    __or__ = __ror__ = _operator("pointwise", "or")
-    __xor__ = __rxor__ = _operator("pointwise", "xor")
-    __invert__ = _operator("pointwise", "invert")
+    __add__ = forwarded("pointwise", "add")
+    __radd__ = forwarded("pointwise", "add", swap=True)
+    __sub__ = forwarded("pointwise", "subtract")
+    __rsub__ = forwarded("pointwise", "subtract", swap=True)
+    __mul__ = forwarded("pointwise", "multiply")
+    __rmul__ = forwarded("pointwise", "multiply", swap=True)
+    __truediv__ = forwarded("pointwise", "divide")
+    __rtruediv__ = forwarded("pointwise", "divide", swap=True)
+    __pow__ = forwarded("power")
+    __rpow__ = forwarded("power", swap=True)
+    __matmul__ = forwarded("matmul")
+    __rmatmul__ = forwarded("matmul", swap=True)
+    __iadd__ = augmented("add", "+")
+    __isub__ = augmented("subtract", "-")
+    __imul__ = augmented("multiply", "*")
+    __itruediv__ = augmented("divide", "/")
+    __neg__ = forwarded("pointwise", "negative")
+    __abs__ = forwarded("pointwise", "abs")
+    __lt__ = forwarded("pointwise", "less")
+    __le__ = forwarded("pointwise", "less_equal")
+    __gt__ = forwarded("pointwise", "less", swap=True)
+    __ge__ = forwarded("pointwise", "less_equal", swap=True)
+    __eq__ = forwarded("pointwise", "equal")  # type: ignore[assignment]
+    __ne__ = forwarded("pointwise", "not_equal")  # type: ignore[assignment]
+    __and__ = __rand__ = forwarded("pointwise", "and")
+    __or__ = __ror__ = forwarded("pointwise", "or")
+    __xor__ = __rxor__ = forwarded("pointwise", "xor")
+    __invert__ = forwarded("pointwise", "invert")
     __hash__ = object.__hash__
 
     def _new(self, result: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlcore.core.errors import InputError
+from dlcore.core.methods import register
 from dlcore.core.op import Op
 from dlcore.core.spec import Array, Spec
-from dlcore.core.tensor import Tensor, apply, as_tensor, register
+from dlcore.core.tensor import Tensor, apply, as_tensor
 from dlcore.ops.pointwise import Operand, astype, common_dtype
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from dlcore.core.convert import checked_dtype
 from dlcore.core.errors import InputError
 from dlcore.core.executor import executor
+from dlcore.core.methods import call, register
 from dlcore.core.op import Op
 from dlcore.core.spec import BOOL, FLOAT32, FLOAT64, INT32, UINT32, Array, Shape, Spec, as_shape
-from dlcore.core.tensor import Tensor, apply, apply_all, as_tensor, call, register
+from dlcore.core.tensor import Tensor, apply, apply_all, as_tensor
 from dlcore.ops.formulas import FORMULAS
 
 Operand = Any  # a Tensor, an array or a number

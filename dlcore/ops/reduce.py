@@ -10,9 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from dlcore.core.errors import InputError
+from dlcore.core.methods import call, register
 from dlcore.core.op import Op
 from dlcore.core.spec import BOOL, FLOAT32, INT32, Array, Shape, Spec
-from dlcore.core.tensor import Axes, Tensor, apply, call, register
+from dlcore.core.tensor import Axes, Tensor, apply
 from dlcore.ops.matmul import as_floats
 from dlcore.ops.pointwise import Iota, Operand, Pointwise, astype, broadcast_to, exp, log, where
 

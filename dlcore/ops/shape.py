@@ -11,9 +11,10 @@ import numpy as np
 from dlcore.core import faults
 from dlcore.core.convert import is_array
 from dlcore.core.errors import InputError
+from dlcore.core.methods import register
 from dlcore.core.op import Op
 from dlcore.core.spec import INT32, Array, Shape, Spec, as_shape, strides_of
-from dlcore.core.tensor import Tensor, apply, as_tensor, record, register, view
+from dlcore.core.tensor import Tensor, apply, as_tensor, record, view
 from dlcore.ops.pointwise import Operand, astype, common_dtype, where
 from dlcore.ops.reduce import checked_axes, checked_axis
 

@@ -9,7 +9,7 @@ import dlcore as dl
 from dlcore import nn
 from dlcore.backends import threads
 from tests.conftest import use_device
-from tests.core.test_compile import make_step
+from tests.core.helpers import make_step
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from tests.core.test_compile import make_step
+from tests.core.helpers import make_step
 
 X, LABELS = np.ones((500, 500), np.float32), np.zeros(500, np.int32)
 

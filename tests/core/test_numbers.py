@@ -5,7 +5,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from tests.core.test_compile import make_step
+from tests.core.helpers import make_step
 from tests.ops.check import assert_close
 
 
