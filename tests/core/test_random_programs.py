@@ -133,7 +133,7 @@ def check_program(seed, dtype, tolerance):
         expected = run(seed, lambda function: function, "float64")
     for found, wanted in zip(run(seed, dl.compile, dtype), expected, strict=True):
         # Against 1 at least: a result may be what is left of larger terms that cancel.
-        assert_close(np.append(found, 1), np.append(wanted, 1), tolerance)
+        assert_close([*found.flat, 1], [*wanted.flat, 1], tolerance)
 
 
 @pytest.mark.parametrize("seed", range(40))
