@@ -215,8 +215,8 @@ def _by_role(
 ) -> Found:
     paths = images + sorted(labels.keys() - set(images))
     rows = [row for row, path in enumerate(paths) if path in labels]
-    names, remarks = text.one_spelling([labels[paths[row]] for row in rows], folder)
-    values, labelled = text.label_array(names), FileSplit(paths, folder).subset(rows)
+    values, remarks = text.read_labels([labels[paths[row]] for row in rows], folder)
+    labelled = FileSplit(paths, folder).subset(rows)
     members = defaultdict(list)
     for i, row in enumerate(rows):
         members[roles[paths[row]]].append(i)

@@ -77,7 +77,7 @@ def read_label_table(path: Path, images: list[str]) -> Labelling | None:
         if not matches:
             if cells != header and (_has_suffix(name) or (name and value)):
                 missing.append(f"{name} (line {number})")
-        elif not value:
+        elif text.is_gap(value):
             unlabelled.append(name)
         else:
             _check_row(where, cells, header, name, value, matches)

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -48,8 +49,7 @@ def read_pixel_table(path: Path) -> Found:
         if layout.label is not None:
             names += [_label(number, line, layout, path) for number, line in chunk]
     images = np.concatenate(chunks)
-    names, remarks = text.one_spelling(names, path)
-    labels = text.label_array(names) if names else None
+    labels, remarks = text.read_labels(names, path) if names else (None, [])
     if labels is not None and layout.header is None:
         _check_label_is_first(labels, images[:, -1], path)
     return Found({role_of(path.stem): array_part(images, labels, str(path))}, remarks)
@@ -102,15 +102,18 @@ def _find_layout(path: Path) -> Layout:
 
 
 def _named_columns(header: list[str]) -> tuple[int | None, list[int]]:
+    """(label, pixels). Pixels have names that differ only in their numbers, if most do."""
     label = text.find_column(header, text.LABEL_NAMES)
-    others = (label, text.find_column(header, ID_NAMES))
-    pixels = [column for column, name in enumerate(header) if name and column not in others]
-    if label is None and _is_square(len(pixels) - 1):
-        # Whatever its name, the label is the end column that is not named like the pixels.
-        stems = [re.sub(r"\d", "", header[column]) for column in pixels]
-        odd = [end for end in (0, -1) if stems[end] != stems[1]]
-        if len(odd) == 1 or header[pixels[0]] == "0":
-            label = pixels.pop(odd[0] if odd else 0)
+    taken = (label, text.find_column(header, ID_NAMES))
+    stems = {i: re.sub(r"\d", "", name) for i, name in enumerate(header) if name and i not in taken}
+    usual = statistics.mode(stems.values()) if stems else None
+    alike = [column for column, stem in stems.items() if stem == usual]
+    pixels = alike if len(alike) > len(stems) / 2 else list(stems)
+    others = sorted(stems.keys() - set(pixels))
+    if label is None and len(others) == 1:
+        return others[0], pixels
+    if label is None and not others and _is_square(len(pixels) - 1):
+        return pixels[0], pixels[1:]
     return label, pixels
 
 
@@ -128,15 +131,17 @@ def _is_square(count: int) -> bool:
 def _data_lines(path: Path, layout: Layout) -> Iterator[tuple[int, str]]:
     separator = layout.separator
     for number, line in text.filled_lines(path):
-        if number < layout.start or line.strip("\n ") == layout.header or line.startswith("#"):
+        if number < layout.start or line.strip("\n ") == layout.header:
             continue
-        line = " ".join(line.split()) if separator == " " else line.rstrip(f"\n {separator}")
+        line = " ".join(line.split()) if separator == " " else line.rstrip("\n ")
         if line.count(separator) + 1 != layout.width:
-            width = len(_cells(line, separator))
-            if width != layout.width:
+            cells = _cells(line, separator)
+            if len(cells) < MIN_PIXELS and not any(map(NUMBER.fullmatch, cells)):
+                continue  # a comment
+            if not max(layout.pixels[-1], layout.label or 0) < len(cells) <= layout.width:
                 raise InputError(
-                    f"{path}, line {number} has {width} cells where the table has {layout.width} "
-                    "columns; complete or remove it"
+                    f"{path}, line {number} has {len(cells)} cells where the table has "
+                    f"{layout.width} columns; complete or remove it"
                 )
         yield number, line
 
@@ -184,7 +189,7 @@ def _label(number: int, line: str, layout: Layout, path: Path) -> str:
         label = _cells(line, layout.separator)[layout.label]
     else:
         label = line.split(layout.separator, layout.label + 1)[layout.label].strip()
-    if label.lower() in ("", "nan"):
+    if text.is_gap(label):
         raise InputError(f"{path}, line {number} has no label; add one, or remove the row")
     if NUMBER.fullmatch(label) and (value := float(label.replace(",", "."))).is_integer():
         return str(int(value))  # np.savetxt writes 7 as 7.000000000000000000e+00

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -10,13 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from dlcore.core.errors import InputError
-from dlcore.data.naming import words
+from dlcore.data.naming import some, words
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 MAX_LINE = 1 << 24  # characters
 HEAD_LINES = 100  # within which a table must start
 # What a header calls the column of classes, the surest first.
 LABEL_NAMES = ("label", "labels", "class", "classes", "category", "target", "y", "digit")
+WHOLE_NUMBER = re.compile(r"(0|-?[1-9]\d{0,17})([.,]0{1,2})?")  # a spreadsheet may write 7.0
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -83,21 +85,31 @@ def find_column(header: list[str], names: Iterable[str]) -> int | None:
     return next((spelled.index(name) for name in names if name in spelled), None)
 
 
-def label_array(texts: list[str]) -> np.ndarray:
-    """Numbers if all are whole numbers, which a spreadsheet may write as 7.0; otherwise names."""
-    numbers = {text: re.fullmatch(r"(0|-?[1-9]\d{0,17})([.,]0{1,2})?", text) for text in set(texts)}
-    values = {text: int(match[1]) for text, match in numbers.items() if match}
-    return np.array([values[text] for text in texts] if len(values) == len(numbers) else texts)
+def is_gap(cell: str) -> bool:
+    """Whether a cell is empty, or holds what pandas or a spreadsheet writes for no value."""
+    return bool(re.fullmatch(r"|nan|n/a|<na>|null|#n/a|#[\w/]+[!?]", cell, re.IGNORECASE))
 
 
-def one_spelling(labels: list[str], origin: Path) -> tuple[list[str], list[str]]:
-    """(labels with "Cat" and "cat" as the commoner of the two, remarks). "A" and "a" stay apart."""
-    first: dict[str, str] = {}
-    counts = Counter(labels)
-    by_count = sorted(counts, key=lambda label: (-counts[label], label.swapcase()))
-    spelling = {
-        label: first.setdefault(label.casefold() if len(label) > 1 else label, label)
-        for label in by_count
-    }
+def read_labels(cells: list[str], origin: Path) -> tuple[np.ndarray, list[str]]:
+    """(labels, remarks). The labels are numbers if all are whole numbers, and otherwise names."""
+    counts = Counter(cells)
+    numbers = {cell: int(match[1]) for cell in counts if (match := WHOLE_NUMBER.fullmatch(cell))}
+    if len(numbers) == len(counts):
+        return np.array([numbers[cell] for cell in cells]), []
+    strays = [cell for cell in counts if cell not in numbers]
+    if 4 * len(strays) < len(cells) and all(counts[cell] == 1 < len(cell) for cell in strays):
+        raise InputError(
+            f"{origin}: the labels are whole numbers but for {some(strays)}; correct that"
+        )
+    # "Cat" and "cat" become the commoner of the two.
+    commonest: dict[str, str] = {}
+    by_count = sorted(counts, key=lambda cell: (-counts[cell], cell.swapcase()))
+    spelling = {cell: commonest.setdefault(_folded(cell), cell) for cell in by_count}
     remarks = [f"{origin}: read the label {a!r} as {b!r}" for a, b in spelling.items() if a != b]
-    return [spelling[label] for label in labels], remarks
+    return np.array([spelling[cell] for cell in cells]), remarks
+
+
+def _folded(label: str) -> str:
+    if len(label) == 1:  # in a set of letters, "A" and "a" are two classes
+        return label
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())

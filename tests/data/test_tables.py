@@ -83,12 +83,14 @@ def test_pixels_however_the_table_is_saved(tmp_path, content):
         table([["", "label", *COLUMNS], *([i, *row] for i, row in enumerate(ROWS))]),
         table([["id", "label", *COLUMNS], *([i, *row] for i, row in enumerate(ROWS))]),
         table([range(785), *ROWS]),
+        table([["label", *COLUMNS, "note"], [*ROWS[0], "a, b"], *([*row, ""] for row in ROWS[1:])]),
+        table([*ROWS[:2], ["# checked", "twice"], *ROWS[2:], ["the end"]]),
         table([["label", *range(784)], *ROWS]),
         table([[f"{value:.18e}" for value in row] for row in ROWS]),
         table([[f"{value},0" for value in row] for row in ROWS], ";"),
         table([["label", *COLUMNS], *ROWS[:2], ["label", *COLUMNS], *ROWS[2:]]),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_pixels_as_programs_write_them(tmp_path, content):
     assert_digits(load(write(tmp_path / "digits.csv", content)))
@@ -133,6 +135,8 @@ def edited(column, value):
         (edited(7, "nan"), "line 3, column 8: 'nan'"),
         (edited(0, ""), "line 3 has no label"),
         (edited(0, "NaN"), "line 3 has no label"),
+        (edited(0, "#DIV/0!"), "line 3 has no label"),
+        (edited(0, "about 4"), "whole numbers but for about 4"),
         (table(ROWS)[:-900], "line 6 has"),
         (table([ROWS[0][1:], *ROWS[1:]]), "line 2 has 785 cells"),
         (table([[1, 2, *row] for row in ROWS]), "no square"),
@@ -141,7 +145,7 @@ def edited(column, value):
         (table(ROWS).encode("utf-16"), "CSV UTF-8"),
         ("1," * 10_000_000, "over the limit"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_bad_table_of_pixels_names_the_cause(tmp_path, content, cause):
     with pytest.raises(dl.InputError, match=f"a.csv.*{cause}"):
@@ -174,7 +178,7 @@ def test_labels_however_the_table_is_saved(pets, drawn, rows, order):
         ",file,animal\n0,a.png,dog\n1,b.png,cat\n2,c.png,dog",
         "path,label\nimages\\a.png,dog\n./images/b.png,cat\nC:\\Users\\me\\images\\c.png,dog",
         "file , label\n a.png , dog \n b.png , cat\n c.png , dog\n a.png , dog\nthe end",
-        'file,label,note\na.png,dog,"two\nlines"\nb.png,cat,\nc.png,Dog,"a, b"',
+        'file,label,note\na.png,dog,"two\nlines"\nb.png,cat,\nc.png,Dog.,"a, b"',
         "file,label\na.png,dog\nfile,label\nb.png,cat\n# checked, twice\nc.png,dog",
     ],
 )
