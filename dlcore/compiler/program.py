@@ -44,6 +44,10 @@ class Program:
         optimise(graph, backend)
         self._bind(graph)
         self.replay = backend.record([step.launch for step in self.steps])
+        # Kernels may keep packed copies of weights that this program only reads.
+        self.preparations = [p for step in self.steps if (p := getattr(step.launch, "prepare", None))]
+        self.read_only = [t for v, t in zip(graph.stored, tensors) if v not in graph.writes]
+        self.prepared_at = -1
 
     def _bind(self, graph: Graph) -> None:
         backend = self.backend
@@ -84,8 +88,17 @@ class Program:
             self.backend.write(buffer, argument)
         for tensor in self.written:
             tensor.version += 1
+        if self.preparations:
+            self._prepare()
         self.replay()
         return [Tensor(self.backend.copy(array), spec) for array, spec in self.results]
+
+    def _prepare(self) -> None:
+        version = sum(map(attrgetter("version"), self.read_only))
+        if version != self.prepared_at:
+            for prepare in self.preparations:
+                prepare()
+            self.prepared_at = version
 
     def time_steps(self, repeats: int = 5) -> list[float]:
         """Each launch's median time in seconds, on the last arguments. Changes no tensor."""

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from dlcore.backends.cpu import kernels
-from dlcore.backends.cpu.kernels.unpooled import absorb_unpooling
+from dlcore.backends.cpu.rewrites import absorb_unpooling, mark_fixed_weights
 from dlcore.backends.cpu.plan import NativeKernel, NativeLaunch, joined
 from dlcore.backends.cpu.target import Target, host_target
 from dlcore.backends.cpu.workers import aligned_bytes
@@ -52,3 +52,6 @@ class CpuBackend(Backend):
 
     def before_fusion(self, graph: Graph) -> None:
         absorb_unpooling(graph)
+
+    def after_fusion(self, graph: Graph) -> None:
+        mark_fixed_weights(graph)

@@ -12,7 +12,9 @@ import numpy as np
 from dlcore.backends.cpu import jit, workers
 from dlcore.backends.cpu.builder import INDEX, Code, Index, View, minimum, unravel
 from dlcore.backends.cpu.target import Target
+from dlcore.backends.cpu.workers import address_of
 from dlcore.backends.threads import available_cores
+from dlcore.core.backend import Launch
 from dlcore.core.spec import FLOAT32, Array, Spec, ceil_div, round_up
 
 BUFFERS, SCRATCH, TASK, ROUND = range(4)  # a stage's arguments
@@ -32,14 +34,34 @@ class Plan(Code):
         self.stages: list[tuple[int, int, int]] = []  # function, tasks, round
         self.round: Index = 0
         self.workspace = 0
+        # If the weights seldom change, what is made of them alone is kept between launches.
+        self.has_fixed_weights = False
+        self.preparation: list[tuple[int, int, int]] = []
+        self.kept = 0
+        self._is_preparing = False
         self.most_scratch = 0
         self._scratch = 0
 
     def shared(self, *shape: int, dtype: np.dtype = FLOAT32) -> View:
         """Memory that passes from one stage to later ones."""
-        spec, start = Spec(shape, dtype), self.workspace
-        self.workspace += round_up(spec.nbytes, 64)
-        return self.argument(BUFFERS, spec, len(self.inputs) + len(self.outputs), start)
+        spec, entry = Spec(shape, dtype), len(self.inputs) + len(self.outputs)
+        size = round_up(spec.nbytes, 64)
+        if self._is_preparing:
+            self.kept += size
+            return self.argument(BUFFERS, spec, entry + 1, self.kept - size)
+        self.workspace += size
+        return self.argument(BUFFERS, spec, entry, self.workspace - size)
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """The stages inside read only the weights, and write only memory shared inside."""
+        first, outer = len(self.stages), self._is_preparing
+        self._is_preparing = self.has_fixed_weights
+        yield
+        if self._is_preparing:
+            self.preparation += self.stages[first:]
+            del self.stages[first:]
+        self._is_preparing = outer
 
     def scratch(self, *shape: int, dtype: np.dtype = FLOAT32) -> View:
         """Memory of the task's own, which stays in its core's cache. A vector may overrun it."""
@@ -84,6 +106,12 @@ def wanted_tasks(cycles: float) -> int:
     )
 
 
+def finishing_time(tasks: int, cycles: float) -> float:
+    """Of a stage of equal tasks. Long tasks cost extra, since a slow core holds up the rest."""
+    waves = ceil_div(tasks, available_cores())
+    return (waves + 0.02) * (cycles + 500) + (LEAST_CYCLES / 2 if tasks > 1 else 0)
+
+
 def share(count: int, cycles: float) -> int:
     """Items to a task, of `count` that each take about `cycles`."""
     return ceil_div(count, wanted_tasks(count * cycles))
@@ -113,6 +141,7 @@ class NativeLaunch:
     scratch: int
     is_parallel: bool
     buffers: Any  # kept alive
+    prepare: Launch | None = None  # must run first, and again when the weights change
 
     def __call__(self) -> None:
         workers.run(self.program, self.scratch, self.is_parallel)
@@ -129,17 +158,23 @@ def joined(launches: Sequence[NativeLaunch]) -> NativeLaunch:
 
 class NativeKernel:
     def __init__(self, plan: Plan) -> None:
-        self.name, self.workspace, self.scratch = plan.name, plan.workspace, plan.most_scratch
+        self.name, self.workspace = plan.name, plan.workspace
+        self.scratch, self.kept = plan.most_scratch, plan.kept
         addresses = jit.load(plan.source(), plan.functions, plan.target)
-        self.stages = np.array([(addresses[f], tasks, i) for f, tasks, i in plan.stages], INDEX)
+        stages = [(addresses[f], tasks, i) for f, tasks, i in plan.stages + plan.preparation]
+        self.table = np.array(stages, INDEX)
         self.is_parallel = any(tasks > 1 for _, tasks, _ in plan.stages)
-        buffers = len(plan.inputs) + len(plan.outputs) + bool(self.workspace)
-        self._head = struct.pack("3q", self.stages.ctypes.data, len(self.stages), buffers)
+        buffers = len(plan.inputs) + len(plan.outputs) + 2
+        self._head, self._preparing_head = (
+            struct.pack("3q", part.ctypes.data, len(part), buffers)
+            for part in np.split(self.table, [len(plan.stages)])
+        )
         self._pack = struct.Struct(f"{buffers}q").pack
 
-    def bind(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array
-    ) -> NativeLaunch:
-        arrays = [*inputs, *outputs, workspace] if self.workspace else [*inputs, *outputs]
-        program = self._head + self._pack(*[array.ctypes.data for array in arrays])
-        return NativeLaunch(program, self.scratch, self.is_parallel, (self, arrays))
+    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> NativeLaunch:
+        arrays = [*inputs, *outputs, workspace, workers.aligned_bytes(self.kept) if self.kept else None]
+        addresses = self._pack(*[0 if array is None else address_of(array) for array in arrays])
+        launch = NativeLaunch(self._head + addresses, self.scratch, self.is_parallel, (self, arrays))
+        if self.kept:
+            launch.prepare = NativeLaunch(self._preparing_head + addresses, self.scratch, True, launch.buffers)
+        return launch

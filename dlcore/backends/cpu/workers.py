@@ -163,10 +163,15 @@ class Pool:
             worker.join()
 
 
+def address_of(array: np.ndarray) -> int:
+    """Three times quicker than `array.ctypes.data`, and it refuses an array with gaps."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+
+
 def aligned_bytes(count: int) -> np.ndarray:
     """Memory that starts on a cache line. NumPy asks for huge pages when it is large."""
     spare = np.empty(count + 64, np.uint8)
-    start = -spare.ctypes.data % 64
+    start = -address_of(spare) % 64
     return spare[start : start + count]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from dlcore.backends.cpu.kernels import conv, maps, matmul, move, pool, sample
 from dlcore.backends.cpu.kernels.output import Output
-from dlcore.backends.cpu.kernels.unpooled import Unpooled
+from dlcore.backends.cpu.rewrites import FixedWeights, Unpooled
 from dlcore.backends.cpu.plan import Plan
 from dlcore.backends.cpu.target import Target
 from dlcore.core.op import Op, output_specs
@@ -50,6 +50,8 @@ def can_chain(chain: Chain) -> bool:
 def plan(op: Op, inputs: tuple[Spec, ...], target: Target) -> Plan | None:
     """None if there is no kernel for the operation."""
     k = Plan(target, inputs, output_specs(op, inputs))
+    if isinstance(op, FixedWeights):
+        k.has_fixed_weights, op = True, op.op
     if isinstance(op, (Map, *MAPPABLE)):
         maps.map_kernel(k, Map.of(op, inputs))
     elif type(op) in OTHERS:

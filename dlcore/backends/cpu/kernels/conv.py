@@ -6,10 +6,10 @@ from typing import Any
 from dlcore.backends.cpu.builder import View
 from dlcore.backends.cpu.kernels import depthwise, direct, sparse
 from dlcore.backends.cpu.kernels.layer import Layer, Maps, Stored
-from dlcore.backends.cpu.kernels.matmul import matrix_product
+from dlcore.backends.cpu.kernels.matmul import Product
 from dlcore.backends.cpu.kernels.output import Output
 from dlcore.backends.cpu.kernels.pool import Unpooling
-from dlcore.backends.cpu.kernels.unpooled import Unpooled
+from dlcore.backends.cpu.rewrites import Unpooled
 from dlcore.backends.cpu.kernels.winograd import Winograd, tilings
 from dlcore.backends.cpu.plan import Plan
 from dlcore.ops.conv import Conv, ConvInputGrad, ConvWeightGrad
@@ -37,7 +37,7 @@ def forward(k: Plan, op: Conv, out: Output) -> None:
     images, weights = out.operands
     layer = Layer.of(op, images.shape, weights.shape[3])
     if _is_matrix_product(layer) and not out.is_pooled:
-        matrix_product(k, _as_matrix(images), _as_matrix(weights), out)
+        Product(k, _as_matrix(images), _as_matrix(weights), out).emit()
     else:
         _fastest(k, layer)[1].forward(k, layer, images, weights, out)
 
@@ -45,7 +45,7 @@ def forward(k: Plan, op: Conv, out: Output) -> None:
 def _input_gradient(k: Plan, op: ConvInputGrad, maps: Maps, weights: View, out: Output) -> None:
     layer = Layer.of(op.conv, op.shape, weights.shape[3])
     if _is_matrix_product(layer) and isinstance(maps, Stored):
-        matrix_product(k, _as_matrix(maps.maps), _as_matrix(weights).transposed(1, 0), out)
+        Product(k, _as_matrix(maps.maps), _as_matrix(weights).transposed(1, 0), out).emit()
     else:
         _fastest(k, layer)[1].input_gradient(k, layer, maps, weights, out)
 
@@ -54,7 +54,7 @@ def _weight_gradient(k: Plan, op: ConvWeightGrad, images: View, maps: Maps, out:
     layer = Layer.of(op.conv, images.shape, maps.shape[3])
     cycles, algorithm = _fastest(k, layer)
     if _is_matrix_product(layer) and isinstance(maps, Stored):
-        matrix_product(k, _as_matrix(images).transposed(1, 0), _as_matrix(maps.maps), out)
+        Product(k, _as_matrix(images).transposed(1, 0), _as_matrix(maps.maps), out).emit()
     elif isinstance(maps, Unpooling) and sparse.cycles(k, layer, maps) < cycles:
         sparse.weight_gradient(k, layer, images, maps, out)
     else:

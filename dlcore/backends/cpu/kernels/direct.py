@@ -54,9 +54,7 @@ def forward(k: Plan, layer: Layer, images: View, weights: View, out: Output) -> 
     rows, bands = out.rows_needed(band), ceil_div(total, band)
 
     matrix = weights.reshaped(layer.patch, layer.groups, layer.outs).transposed(1, 0, 2)
-    if layer.outs % k.lanes == 0 and (panels == 1 or layer.batch * layer.pixels <= 4 * tile.rows):
-        packed = tile.split(matrix).transposed(1, 0, 2, 3)
-    else:
+    with k.preparing():
         packed = k.shared(layer.groups, panels, layer.patch, tile.width)
         with k.parallel(layer.groups, layer.patch, cycles=layer.outs / 2) as (group, row):
             pack_panels(k, tile, packed[group].at(0, row), matrix[group].at(row), 1, layer.outs)

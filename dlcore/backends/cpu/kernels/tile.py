@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from dlcore.backends.cpu.builder import Index, Val, Variable, View, minimum, where
 from dlcore.backends.cpu.plan import Plan
@@ -32,10 +33,14 @@ class Tile:
     @classmethod
     def choose(cls, k: Plan, rows: int, columns: int) -> Tile:
         """The tile that covers a result of this size soonest."""
-        registers = k.target.registers
+        return cls._best(k.lanes, k.target.registers, rows, columns)
+
+    @classmethod
+    @cache
+    def _best(cls, lanes: int, registers: int, rows: int, columns: int) -> Tile:
         tiles = [
-            cls(height, vectors, k.lanes)
-            for vectors in range(1, min(ceil_div(columns, k.lanes), 8) + 1)
+            cls(height, vectors, lanes)
+            for vectors in range(1, min(ceil_div(columns, lanes), 8) + 1)
             for height in range(1, min(rows, MOST_ROWS) + 1)
             if height * vectors + (vectors if height > 1 else 0) + 1 <= registers
         ]
@@ -98,30 +103,14 @@ def store(k: Plan, rows: Sequence[View], totals: list[list[Val]], add: Val | boo
             target.store(total if add is False else where(add, target.load(k.lanes) + total, total))
 
 
-def multiply(
-    k: Plan,
-    tile: Tile,
-    a: View,
-    b: View,
-    result: View,
-    sizes: tuple[Index, int, Index],
-    add: Val | bool = False,
-    is_padded: bool = True,
-    between: Callable[[], None] = lambda: None,
-) -> None:
+def multiply(k: Plan, tile: Tile, a: View, b: View, result: View, sizes: tuple[Index, int, Index], add: Val | bool) -> None:
     """result (rows, columns) = a (rows, depth) @ b (panel, depth, columns), for these `sizes`.
 
-    A panel of b stays in L1 while the rows of a pass by from L2. The result must be padded to
-    whole tiles; `is_padded` says whether the rows of a are too. `between` runs before each tile.
+    A panel of b stays in L1 while a passes by from L2. All must be padded to whole tiles.
     """
     rows, columns, depth = sizes
     for panel, width in tile.panels(k, columns):
         with k.loop(rows, step=tile.rows) as top:
-            between()
-            if is_padded:
-                lines = [a.at(top)[row] for row in range(tile.rows)]
-            else:
-                lines = [a[minimum(top + row, rows - 1)] for row in range(tile.rows)]
-            totals = product(k, lines, b[panel], width, [depth])
+            totals = product(k, [a.at(top)[row] for row in range(tile.rows)], b[panel], width, [depth])
             corner = result.at(top, panel * tile.width)
             store(k, [corner[row] for row in range(tile.rows)], totals, add)

@@ -70,7 +70,7 @@ class Tiling:
         rows = ceil_div(self.images * products, math.prod(self.points))
         step = Tile.choose(k, rows, layer.outs).cycles(rows, layer.outs)
         vectors = ceil_div(layer.ins, k.lanes), ceil_div(layer.outs, k.lanes)
-        weights = layer.ins * vectors[1] * (4 + self.rounds)
+        weights = layer.ins * vectors[1] * (self.rounds + (2 if k.has_fixed_weights else 4))
         at_point = self.rounds * step * (layer.ins + 6) + weights
         return layer.groups * (
             math.prod(self.points) * at_point + layer.batch * products * 4 * sum(vectors)
@@ -104,7 +104,8 @@ class Winograd:
     def forward(self, k: Plan, layer: Layer, images: View, weights: View, out: Output) -> None:
         k.name = self.name
         tile = Tile.choose(k, self.tiling.rows, layer.outs)
-        filters = self._spread_weights(tile, self._by_group(weights))
+        with k.preparing():
+            filters = self._spread_weights(tile, self._by_group(weights))
         inputs, sums = self._matrices(layer.ins), self._matrices(layer.outs)
         with k.rounds(layer.groups * self.tiling.rounds):
             self._spread(Stored(images), inputs, Axis.of_images, layer.window.before)

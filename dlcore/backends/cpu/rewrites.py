@@ -1,4 +1,4 @@
-"""A convolution's gradients can read the pooled gradient, so that the full one is never stored."""
+"""This device's own operations, and the rewrites that bring them into a graph."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 from dlcore.core.graph import Graph, Node
 from dlcore.core.op import Op
 from dlcore.core.spec import Array, Spec
-from dlcore.ops.conv import ConvInputGrad, ConvWeightGrad
+from dlcore.ops.conv import Conv, ConvInputGrad, ConvWeightGrad
+from dlcore.ops.fused import Chain
+from dlcore.ops.matmul import MatMul
 from dlcore.ops.pool import Unpool
 
 
@@ -32,7 +34,29 @@ class Unpooled(Op):
         return self.then.reference(xp, *self._ordered(inputs[0], maps))
 
 
+@dataclass(frozen=True)
+class FixedWeights(Op):
+    """`op`, in a program that never writes its second input: a packed copy of it can be kept."""
+
+    op: Op
+
+    @property
+    def label(self) -> str:
+        return self.op.label
+
+    def infer(self, *inputs: Spec) -> Spec | list[Spec]:
+        return self.op.infer(*inputs)
+
+
+def mark_fixed_weights(graph: Graph) -> None:
+    fixed = set(graph.stored) - graph.writes.keys()
+    for node in graph.nodes:
+        if isinstance(Chain.of(node.op, node.specs).head, Conv | MatMul) and node.inputs[1] in fixed:
+            node.op = FixedWeights(node.op)
+
+
 def absorb_unpooling(graph: Graph) -> None:
+    """A convolution's gradients read the pooled gradient, so the full one is never stored."""
     producers = graph.producers()
     for position, node in enumerate(graph.nodes):
         if isinstance(node.op, ConvInputGrad | ConvWeightGrad):
