@@ -43,6 +43,11 @@ def test_winograd(width):
     check("winograd", (5, 14, 9, 10), (5, 2), 36, pool(3, 2), padding=(0, 2), groups=2)
 
 
+def test_winograd_in_phases(width):
+    check("winograd", (2, 47, 39, 3), (11, 7), 10, pool(3, 2), stride=(4, 2), padding=2)
+    check("winograd", (2, 19, 22, 10), (3, 7), 14, dilation=(3, 2), padding=(1, 6), groups=2)
+
+
 def test_sparse(width):
     check("sparse", (3, 17, 14, 1), (5, 4), 7, pool(2), padding=2)
     check("sparse", (2, 67, 90, 6), (7, 5), 10, pool(3, 2, 1), stride=2, groups=2)
@@ -65,7 +70,12 @@ def test_winograd_in_several_rounds(monkeypatch):
 
 @pytest.mark.parametrize(
     ("images", "kernel", "maps"),
-    [((8, 13, 13, 384), 3, 256), ((4, 27, 27, 64), 5, 192), ((8, 14, 14, 256), 5, 256)],
+    [
+        ((8, 13, 13, 384), 3, 256),
+        ((4, 27, 27, 64), 5, 192),
+        ((8, 14, 14, 256), 5, 256),
+        ((4, 20, 20, 96), 7, 96),
+    ],
 )
 def test_winograd_keeps_its_accuracy_on_wide_layers(images, kernel, maps):
     dl.set_device("cpu")
@@ -82,7 +92,7 @@ def test_any_shape(data):
     algorithm = data.draw(st.sampled_from(["winograd", "direct", "sparse"]))
     kernel, groups = (draw(1, 7), draw(2, 7)), draw(1, 2)
     images = (draw(1, 5), kernel[0] + draw(4, 20), kernel[1] + draw(4, 20), groups * draw(2, 6))
-    stride = 1 if algorithm == "winograd" else (draw(1, 3), draw(1, 3))
+    stride = draw(1, 3), draw(1, min(3, kernel[1] - 1))
     after = pool(2, draw(1, 3), draw(0, 1)) if algorithm == "sparse" or draw(0, 1) else dl.relu
     options = {"stride": stride, "padding": (draw(0, 4), draw(0, 4)), "groups": groups}
     check(algorithm, images, kernel, groups * draw(1, 40), after, **options)

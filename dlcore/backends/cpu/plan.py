@@ -171,10 +171,21 @@ class NativeKernel:
         )
         self._pack = struct.Struct(f"{buffers}q").pack
 
-    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> NativeLaunch:
-        arrays = [*inputs, *outputs, workspace, workers.aligned_bytes(self.kept) if self.kept else None]
+    def bind(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array
+    ) -> NativeLaunch:
+        arrays = [
+            *inputs,
+            *outputs,
+            workspace,
+            workers.aligned_bytes(self.kept) if self.kept else None,
+        ]
         addresses = self._pack(*[0 if array is None else address_of(array) for array in arrays])
-        launch = NativeLaunch(self._head + addresses, self.scratch, self.is_parallel, (self, arrays))
+        launch = NativeLaunch(
+            self._head + addresses, self.scratch, self.is_parallel, (self, arrays)
+        )
         if self.kept:
-            launch.prepare = NativeLaunch(self._preparing_head + addresses, self.scratch, True, launch.buffers)
+            launch.prepare = NativeLaunch(
+                self._preparing_head + addresses, self.scratch, True, launch.buffers
+            )
         return launch

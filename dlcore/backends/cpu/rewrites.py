@@ -51,7 +51,10 @@ class FixedWeights(Op):
 def mark_fixed_weights(graph: Graph) -> None:
     fixed = set(graph.stored) - graph.writes.keys()
     for node in graph.nodes:
-        if isinstance(Chain.of(node.op, node.specs).head, Conv | MatMul) and node.inputs[1] in fixed:
+        if (
+            isinstance(Chain.of(node.op, node.specs).head, Conv | MatMul)
+            and node.inputs[1] in fixed
+        ):
             node.op = FixedWeights(node.op)
 
 

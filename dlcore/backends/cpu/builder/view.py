@@ -84,10 +84,10 @@ class View:
     def add(self, value: Val) -> None:
         self.store(self.load(value.lanes) + value)
 
-    def prefetch(self) -> None:
-        """Ask for the origin's cache line to be brought to L2. Any address is safe."""
+    def prefetch(self, soon: bool = False) -> None:
+        """Ask for the origin's cache line to come to L2, or with `soon` to L1 for writing. Any address is safe."""
         self.code.do(
-            f"call void @llvm.prefetch.p0(ptr {self._pointer(self.offset)}, i32 0, i32 2, i32 1)"
+            f"call void @llvm.prefetch.p0(ptr {self._pointer(self.offset)}, i32 {int(soon)}, i32 {2 + soon}, i32 1)"
         )
 
     # For the thread pool: int64 words that threads share, all sequentially consistent.

@@ -44,7 +44,8 @@ def can_chain(chain: Chain) -> bool:
     if chain.pool is None:
         return type(chain.head) in HEADS
     window = chain.pool.window
-    return isinstance(chain.head, Conv) and not any(window.before + window.after)
+    is_plain = isinstance(chain.head, Conv) and chain.head.window.dilation == (1, 1)
+    return is_plain and not any(window.before + window.after)
 
 
 def plan(op: Op, inputs: tuple[Spec, ...], target: Target) -> Plan | None:
@@ -57,7 +58,7 @@ def plan(op: Op, inputs: tuple[Spec, ...], target: Target) -> Plan | None:
     elif type(op) in OTHERS:
         OTHERS[type(op)](k, op)
     elif type((chain := Chain.of(op, inputs)).head) in HEADS:
-        HEADS[type(chain.head)](k, chain.head, Output(k, chain))
+        HEADS[type(chain.head)](k, chain.head, Output(k, chain, k.inputs, k.outputs))
     else:
         return None
     return k

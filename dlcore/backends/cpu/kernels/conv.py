@@ -8,6 +8,7 @@ from dlcore.backends.cpu.kernels import depthwise, direct, sparse
 from dlcore.backends.cpu.kernels.layer import Layer, Maps, Stored
 from dlcore.backends.cpu.kernels.matmul import Product
 from dlcore.backends.cpu.kernels.output import Output
+from dlcore.backends.cpu.kernels.phases import PhasedWinograd, Phases
 from dlcore.backends.cpu.kernels.pool import Unpooling
 from dlcore.backends.cpu.rewrites import Unpooled
 from dlcore.backends.cpu.kernels.winograd import Winograd, tilings
@@ -22,6 +23,11 @@ def _fastest(k: Plan, layer: Layer) -> tuple[float, Any]:
         return 0, depthwise
     options: list[tuple[float, Any]] = [(direct.cycles(k, layer), direct)]
     options += [(tiling.cycles(k), Winograd(k, tiling)) for tiling in tilings(layer)]
+    phases = Phases(layer)
+    if phases.is_possible and not any(tilings(layer)):
+        for tiling in tilings(phases.inner):
+            cycles = tiling.cycles(k) + phases.cycles(k)
+            options.append((cycles, PhasedWinograd(phases, Winograd(k, tiling))))
     return min(options, key=lambda option: option[0])
 
 

@@ -80,12 +80,18 @@ class Product:
         k, rows, columns = self.k, self.rows, self.columns
         k.name = "matmul"
         grid = (self.parts, ceil_div(rows, self.height), ceil_div(columns, self.width))
-        self.partial = k.shared(self.parts, rows, round_up(columns, k.lanes)) if self.parts > 1 else None
+        self.partial = (
+            k.shared(self.parts, rows, round_up(columns, k.lanes)) if self.parts > 1 else None
+        )
         self.panels = (ceil_div(self.width, self.tile.width), self.slab, self.tile.width)
         self.packed = self._pack_all(grid[2]) if self.packs_once else None
         with k.stage(*grid) as (part, down, across):
-            self.block = k.scratch(self.height if self.span > 1 else self.tile.rows, odd_lines(self.width))
-            self.own_a = k.scratch(self.slab, odd_lines(self.height)) if self.a.strides[1] != 1 else None
+            self.block = k.scratch(
+                self.height if self.span > 1 else self.tile.rows, odd_lines(self.width)
+            )
+            self.own_a = (
+                k.scratch(self.slab, odd_lines(self.height)) if self.a.strides[1] != 1 else None
+            )
             self.own_b = k.scratch(*self.panels)
             slabs = extent(part * self.span, self.span, self.slabs)
             for left, length in k.block(across, columns, self.width):
@@ -93,7 +99,9 @@ class Product:
                     for first, thickness in k.block(part * self.span + turn, self.depth, self.slab):
                         a = self._slab_of_a(down, first, thickness)
                         b = self._slab_of_b(across, first, thickness, length)
-                        slab = Slab(part, down * self.height, left, length, first, thickness, turn, slabs)
+                        slab = Slab(
+                            part, down * self.height, left, length, first, thickness, turn, slabs
+                        )
                         self._multiply(slab, a, b)
         if self.partial:
             sum_parts(k, self.partial, self.out)
@@ -114,7 +122,9 @@ class Product:
             return self.a.at(down * self.height, first)
         # The rows of a transposed matrix lie a large stride apart, and would evict each other.
         for top, count in self.k.block(down, self.rows, self.height):
-            copy_matrix(self.k, self.own_a, self.a.at(top, first).transposed(1, 0), thickness, count)
+            copy_matrix(
+                self.k, self.own_a, self.a.at(top, first).transposed(1, 0), thickness, count
+            )
         return self.own_a.transposed(1, 0)
 
     def _slab_of_b(self, across: Index, first: Index, thickness: int, length: int) -> View:
@@ -148,16 +158,26 @@ class Product:
         k, tile = self.k, self.tile
         if self.span == 1 and self.parts == 1:
             for stream in self.out.streams:
-                corner = stream.reshaped(self.rows, self.columns).at(slab.top + top, slab.left + panel * tile.width)
+                corner = stream.reshaped(self.rows, self.columns).at(
+                    slab.top + top, slab.left + panel * tile.width
+                )
                 for row, column in itertools.product(range(tile.rows), range(0, tile.width, LINE)):
-                    corner[row, column].prefetch()
+                    corner[row, column].prefetch(soon=True)
         elif self.span > 1 and not (self.packed or self.in_place):
             source = self.b.at(slab.first + self.slab, slab.left)
-            source, length = (source, slab.length) if source.strides[1] == 1 else (source.transposed(1, 0), self.slab)
+            source, length = (
+                (source, slab.length)
+                if source.strides[1] == 1
+                else (source.transposed(1, 0), self.slab)
+            )
             lines, panels = ceil_div(length, LINE), ceil_div(slab.length, tile.width)
-            each = ceil_div(self.slab * slab.length // length * lines, panels * self.height // tile.rows)
+            each = ceil_div(
+                self.slab * slab.length // length * lines, panels * self.height // tile.rows
+            )
             with k.loop(each) as i:
-                row, line = unravel((top // tile.rows * panels + panel) * each + i, (self.depth, lines))
+                row, line = unravel(
+                    (top // tile.rows * panels + panel) * each + i, (self.depth, lines)
+                )
                 source[row, line * LINE].prefetch()
 
     def _finish(self, slab: "Slab", row: Index, values: View) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dlcore.backends.cpu.builder import Index, Val, Variable, View, where
 from dlcore.backends.cpu.kernels.maps import Elements
 from dlcore.backends.cpu.plan import Plan
+from dlcore.core.op import Op
 from dlcore.core.spec import FLOAT32, INT32, Shape
 from dlcore.ops.fused import Chain
 from dlcore.ops.window import Pair, Window
@@ -31,33 +32,30 @@ def window_max(
 
 
 class Output:
-    def __init__(self, k: Plan, chain: Chain) -> None:
+    def __init__(
+        self, k: Plan, chain: Chain, inputs: Sequence[View], outputs: Sequence[View]
+    ) -> None:
         self.k = k
-        self.operands = k.inputs[: chain.arity]  # the head's inputs
-        self.shape = k.outputs[0].shape  # after any pooling
-        self._result = k.outputs[0]
+        self.operands = inputs[: chain.arity]  # the head's inputs
+        self.shape = outputs[0].shape  # after any pooling
         self.is_pooled = chain.pool is not None
         self.window = chain.pool.window if chain.pool else Window((1, 1))
-        results = k.outputs[: len(k.outputs) - self.is_pooled]
-        extra = k.inputs[chain.arity :]
+        self._result, self._places = outputs[0], outputs[-1]
+        results, extra = outputs[: len(outputs) - self.is_pooled], inputs[chain.arity :]
         self._elements = chain.epilogue and Elements(k, chain.epilogue, extra, results)
+        # What is worth prefetching: the full-size inputs, or else the result.
+        full = [view for view in extra if view.shape == self.shape] or [self._result]
+        self.streams = [view for view in full if view.dtype == FLOAT32]
+
+    @classmethod
+    def into(cls, k: Plan, view: View) -> "Output":
+        """Plain stores, for a result that a later stage reads."""
+        return cls(k, Chain(Op(), 0), [], [view])
 
     @property
     def cycles(self) -> float:
         """Roughly, for one element."""
         return self._elements.cycles if self._elements else 2 / self.k.lanes
-
-    @property
-    def streams(self) -> list[View]:
-        """The full-size arrays that `write` touches, for kernels that prefetch them."""
-        views = self._elements.inputs if self._elements else []
-        size = math.prod(self.shape)
-        full = [
-            v
-            for v, given in zip(views, self.k.inputs[len(self.operands) :])
-            if math.prod(given.shape) == size
-        ]
-        return [view for view in full or self.k.outputs[:1] if view.dtype == FLOAT32]
 
     def write(self, index: Sequence[Index], value: Val) -> None:
         """Finish the elements that start at `index` and run along the last axis."""
@@ -109,4 +107,4 @@ class Output:
 
                 best, places = window_max(k, window.size, tap)
                 self.write((*pixel, first + channel), best.resized(lanes))
-                k.outputs[-1][(*pixel, first + channel)].store(places.resized(lanes))
+                self._places[(*pixel, first + channel)].store(places.resized(lanes))

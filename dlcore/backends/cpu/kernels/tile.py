@@ -103,7 +103,15 @@ def store(k: Plan, rows: Sequence[View], totals: list[list[Val]], add: Val | boo
             target.store(total if add is False else where(add, target.load(k.lanes) + total, total))
 
 
-def multiply(k: Plan, tile: Tile, a: View, b: View, result: View, sizes: tuple[Index, int, Index], add: Val | bool) -> None:
+def multiply(
+    k: Plan,
+    tile: Tile,
+    a: View,
+    b: View,
+    result: View,
+    sizes: tuple[Index, int, Index],
+    add: Val | bool,
+) -> None:
     """result (rows, columns) = a (rows, depth) @ b (panel, depth, columns), for these `sizes`.
 
     A panel of b stays in L1 while a passes by from L2. All must be padded to whole tiles.
@@ -111,6 +119,8 @@ def multiply(k: Plan, tile: Tile, a: View, b: View, result: View, sizes: tuple[I
     rows, columns, depth = sizes
     for panel, width in tile.panels(k, columns):
         with k.loop(rows, step=tile.rows) as top:
-            totals = product(k, [a.at(top)[row] for row in range(tile.rows)], b[panel], width, [depth])
+            totals = product(
+                k, [a.at(top)[row] for row in range(tile.rows)], b[panel], width, [depth]
+            )
             corner = result.at(top, panel * tile.width)
             store(k, [corner[row] for row in range(tile.rows)], totals, add)

@@ -32,6 +32,7 @@ IMAGE_FLOATS = 1 << 15  # collected by one task
 # in shorter slabs keep a layer's error under 1e-5.
 SLABS = {7: 128, 8: 64}
 LONGEST_SLAB = 192
+MOST_TAPS = 5  # longer filters are split (see `phases`)
 WEIGHT_ROWS = 16  # transformed by one task at a time
 
 
@@ -83,12 +84,12 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
         return
 
     def axes(length: int, taps: int) -> list[Axis]:
-        # Eight points are worth their error only for long filters, and hold it up to five taps.
+        # Eight points are worth their error only for the longer filters.
         points = 1 if taps == 1 else 8 if taps in (4, 5) else 7
         longest = min(max(points - taps + 1, 1), length)
         return [Axis(length, taps, step) for step in range(max(longest - 1, 1), longest + 1)]
 
-    if max(window.size) <= 7:
+    if max(window.size) <= MOST_TAPS:
         for down in axes(layer.rows, window.size[0]):
             yield from (
                 Tiling(layer, down, across) for across in axes(layer.columns, window.size[1])
