@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import dlcore as dl
 from dlcore.backends.cpu import CpuBackend
-from dlcore.backends.cpu.kernels import direct, sparse, winograd
+from dlcore.backends.cpu.kernels import direct, sparse
+from dlcore.backends.cpu.kernels.winograd import passes, tiling
 from dlcore.core import context
 from tests.ops.check import Case, check_case
 
@@ -24,7 +25,7 @@ def check(algorithm, images, kernel, maps, after=lambda y: y, **options):
         if algorithm == "winograd":
             patch.setattr(direct, "cycles", lambda *_: 1e18)
         else:
-            patch.setattr(winograd.Tiling, "cycles", lambda *_: math.inf)
+            patch.setattr(tiling.Tiling, "cycles", lambda *_: math.inf)
         check_case(case)
     assert any(kernel.name.startswith(algorithm) for kernel in backend._kernels.values())
 
@@ -62,10 +63,12 @@ def test_one_by_one_is_a_matrix_product(width):
     check("matmul", (3, 41, 37, 11), (1, 1), 29)
 
 
-def test_winograd_in_several_rounds(monkeypatch):
+@pytest.mark.parametrize("floats", [0, 1 << 30], ids=["shared", "private"])
+def test_winograd_in_several_rounds(monkeypatch, floats):
     dl.set_device("cpu")
-    monkeypatch.setattr(winograd, "ROUND_FLOATS", 1)
-    check("winograd", (7, 21, 26, 9), (3, 3), 70, padding=1)
+    monkeypatch.setattr(passes, "SMALL_WEIGHTS", floats)
+    monkeypatch.setattr(passes, "PARTS_FLOATS", floats)
+    check("winograd", (39, 16, 21, 18), (3, 3), 70, padding=1, groups=2)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 
 from dlcore.backends.cpu import kernels
-from dlcore.backends.cpu.rewrites import absorb_unpooling, mark_fixed_weights
 from dlcore.backends.cpu.plan import NativeKernel, NativeLaunch, joined
+from dlcore.backends.cpu.rewrites import absorb_unpooling, mark_fixed_weights
 from dlcore.backends.cpu.target import Target, host_target
 from dlcore.backends.cpu.workers import aligned_bytes
 from dlcore.backends.reference import ReferenceKernel

@@ -41,9 +41,12 @@ class Plan(Code):
         self._is_preparing = False
         self.most_scratch = 0
         self._scratch = 0
+        self._in_task = False
 
     def shared(self, *shape: int, dtype: np.dtype = FLOAT32) -> View:
         """Memory that passes from one stage to later ones."""
+        if self._in_task:
+            return self.scratch(*shape, dtype=dtype)
         spec, entry = Spec(shape, dtype), len(self.inputs) + len(self.outputs)
         size = round_up(spec.nbytes, 64)
         if self._is_preparing:
@@ -72,49 +75,64 @@ class Plan(Code):
 
     @contextmanager
     def stage(self, *counts: int) -> Iterator[tuple[Index, ...]]:
-        """A grid of tasks that may run in any order. Stages run one after another."""
-        self._scratch = 0
-        self.stages.append((self.functions, math.prod(counts), 0))
-        with self.function(4) as arguments:
-            self.round = arguments[ROUND]
-            yield unravel(arguments[TASK], counts)
+        """A grid of tasks that may run in any order. Stages run one after another.
+
+        Inside a task, a stage is just loops.
+        """
+        before = self._scratch
+        if self._in_task:
+            with self.loops(*counts) as index:
+                yield index
+        else:
+            self.stages.append((self.functions, math.prod(counts), 0))
+            with self.function(4) as arguments:
+                self.round, self._in_task = arguments[ROUND], True
+                yield unravel(arguments[TASK], counts)
+            self._in_task = False
+        self._scratch = before
 
     @contextmanager
     def parallel(self, *counts: int, cycles: float) -> Iterator[tuple[Index, ...]]:
         """A stage over a grid of small items, each taking about `cycles`, several to a task."""
         total = math.prod(counts)
-        size = share(total, cycles)
+        size = self.share(total, cycles)
         with self.stage(ceil_div(total, size)) as (task,):
             with self.loop(extent(task * size, size, total)) as item:
                 yield unravel(task * size + item, counts)
 
     @contextmanager
-    def rounds(self, count: int) -> Iterator[None]:
-        """Repeat the stages inside, which see `round` as 0, 1, ..."""
+    def rounds(self, groups: int, count: int, per_task: int | None) -> Iterator[None]:
+        """Repeat the stages inside `count` times for each group, with `round` as 0, 1, ...
+
+        With `per_task`, each task runs so many whole rounds by itself.
+        """
+        if per_task:
+            with self.stage(groups, ceil_div(count, per_task)) as (group, task):
+                with self.loop(extent(task * per_task, per_task, count)) as turn:
+                    self.round = group * count + task * per_task + turn
+                    yield
+            return
         first = len(self.stages)
         yield
         inside = self.stages[first:]
-        self.stages[first:] = [(f, tasks, i) for i in range(count) for f, tasks, _ in inside]
+        self.stages[first:] = [(f, n, i) for i in range(groups * count) for f, n, _ in inside]
 
+    def wanted_tasks(self, cycles: float) -> int:
+        """How many tasks to make of this much work. Never use it to split a sum: cores differ."""
+        cores, most = available_cores(), 1 if self._in_task else int(cycles // LEAST_CYCLES)
+        if most < cores:
+            return max(1, most)
+        return cores * min(most // cores, 1 + int(math.log2(most)) // 2)
 
-def wanted_tasks(cycles: float) -> int:
-    """How many tasks to make of this much work. Never use it to split a sum: cores differ."""
-    cores = available_cores()
-    most = int(cycles // LEAST_CYCLES)
-    return (
-        max(1, most) if most < cores else cores * min(most // cores, 1 + int(math.log2(most)) // 2)
-    )
+    def share(self, count: int, cycles: float) -> int:
+        """Items to a task, of `count` that each take about `cycles`."""
+        return ceil_div(count, self.wanted_tasks(count * cycles))
 
 
 def finishing_time(tasks: int, cycles: float) -> float:
     """Of a stage of equal tasks. Long tasks cost extra, since a slow core holds up the rest."""
     waves = ceil_div(tasks, available_cores())
     return (waves + 0.02) * (cycles + 500) + (LEAST_CYCLES / 2 if tasks > 1 else 0)
-
-
-def share(count: int, cycles: float) -> int:
-    """Items to a task, of `count` that each take about `cycles`."""
-    return ceil_div(count, wanted_tasks(count * cycles))
 
 
 def even_size(count: int, most: float, unit: int = 1) -> int:

@@ -5,8 +5,8 @@ from typing import Any
 
 from dlcore.backends.cpu.kernels import conv, maps, matmul, move, pool, sample
 from dlcore.backends.cpu.kernels.output import Output
-from dlcore.backends.cpu.rewrites import FixedWeights, Unpooled
 from dlcore.backends.cpu.plan import Plan
+from dlcore.backends.cpu.rewrites import FixedWeights, Unpooled
 from dlcore.backends.cpu.target import Target
 from dlcore.core.op import Op, output_specs
 from dlcore.core.spec import Spec

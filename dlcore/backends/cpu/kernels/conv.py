@@ -4,15 +4,13 @@ import math
 from typing import Any
 
 from dlcore.backends.cpu.builder import View
-from dlcore.backends.cpu.kernels import depthwise, direct, sparse
+from dlcore.backends.cpu.kernels import depthwise, direct, sparse, winograd
 from dlcore.backends.cpu.kernels.layer import Layer, Maps, Stored
 from dlcore.backends.cpu.kernels.matmul import Product
 from dlcore.backends.cpu.kernels.output import Output
-from dlcore.backends.cpu.kernels.phases import PhasedWinograd, Phases
 from dlcore.backends.cpu.kernels.pool import Unpooling
-from dlcore.backends.cpu.rewrites import Unpooled
-from dlcore.backends.cpu.kernels.winograd import Winograd, tilings
 from dlcore.backends.cpu.plan import Plan
+from dlcore.backends.cpu.rewrites import Unpooled
 from dlcore.ops.conv import Conv, ConvInputGrad, ConvWeightGrad
 from dlcore.ops.window import Window
 
@@ -21,13 +19,7 @@ def _fastest(k: Plan, layer: Layer) -> tuple[float, Any]:
     """(cycles, an object with `forward`, `input_gradient` and `weight_gradient`)"""
     if layer.ins == layer.outs == 1 and layer.groups > 1:
         return 0, depthwise
-    options: list[tuple[float, Any]] = [(direct.cycles(k, layer), direct)]
-    options += [(tiling.cycles(k), Winograd(k, tiling)) for tiling in tilings(layer)]
-    phases = Phases(layer)
-    if phases.is_possible and not any(tilings(layer)):
-        for tiling in tilings(phases.inner):
-            cycles = tiling.cycles(k) + phases.cycles(k)
-            options.append((cycles, PhasedWinograd(phases, Winograd(k, tiling))))
+    options = [(direct.cycles(k, layer), direct), *winograd.options(k, layer)]
     return min(options, key=lambda option: option[0])
 
 

@@ -13,7 +13,7 @@ from dlcore.backends.cpu.kernels.matmul import pack_panels, sum_parts
 from dlcore.backends.cpu.kernels.move import zero
 from dlcore.backends.cpu.kernels.output import Output
 from dlcore.backends.cpu.kernels.tile import Tile, product, store
-from dlcore.backends.cpu.plan import Plan, even_size, extent, odd_lines, wanted_tasks
+from dlcore.backends.cpu.plan import Plan, even_size, extent, odd_lines
 from dlcore.core.spec import ceil_div, round_up
 
 BAND_FLOATS = 1 << 16  # of images and maps together: half of a small L2
@@ -42,7 +42,7 @@ def forward(k: Plan, layer: Layer, images: View, weights: View, out: Output) -> 
     """A tile's rows are pixels and its vectors are maps. Each panel passes over the band."""
     k.name = "direct"
     total = out.shape[1]
-    tasks = ceil_div(wanted_tasks(cycles(k, layer)), layer.batch * layer.groups)
+    tasks = ceil_div(k.wanted_tasks(cycles(k, layer)), layer.batch * layer.groups)
     row_floats = layer.patch_offset(1, 0) + layer.columns * layer.outs
     fitting = max(BAND_FLOATS // row_floats, ceil_div(96, layer.columns)) // out.window.stride[0]
     overlap = out.window.span[0] - out.window.stride[0]  # rows that two bands both compute
@@ -150,7 +150,8 @@ def weight_gradient(k: Plan, layer: Layer, images: View, maps: Maps, out: Output
     band = even_size(layer.rows, SUMMED_PIXELS // layer.columns)
     bands = ceil_div(layer.rows, band)
     parts, size = batch_parts(layer, bands)
-    blocks = ceil_div(wanted_tasks(cycles(k, layer)), parts * layer.groups)
+    blocks = ceil_div(k.wanted_tasks(cycles(k, layer)), parts * layer.groups)
+    blocks = max(blocks, ceil_div(layer.patch * layer.outs, BAND_FLOATS))  # totals stay in L2
     width = ceil_div(ceil_div(layer.outs, tile.width), blocks) * tile.width
     places = np.minimum(np.arange(round_up(layer.patch, tile.rows)), layer.patch - 1)
     partial = k.shared(parts * layer.groups, len(places), odd_lines(round_up(layer.outs, k.lanes)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from dlcore.backends.cpu.builder import Index, Val, Variable, View, unravel
-from dlcore.backends.cpu.plan import Plan, even_size, extent, share
+from dlcore.backends.cpu.plan import Plan, even_size, extent
 from dlcore.backends.cpu.vector_math import VectorMath
 from dlcore.core.spec import FLOAT64, INT32, Shape, Spec, broadcast_strides, ceil_div
 from dlcore.ops.fused import Map
@@ -91,7 +91,7 @@ def map_kernel(k: Plan, op: Map) -> None:
         Reduction(k, elements).emit()
         return
     *rows, columns = elements.shape
-    size = share(math.prod(elements.shape), elements.cycles)
+    size = k.share(math.prod(elements.shape), elements.cycles)
     size = even_size(columns, size + k.lanes, k.lanes)
     with k.parallel(*rows, ceil_div(columns, size), cycles=size * elements.cycles) as (*row, block):
         for first, length in k.block(block, columns, size):

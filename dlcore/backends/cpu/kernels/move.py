@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dlcore.backends.cpu.builder import INDEX, Index, Val, View, maximum, minimum, unravel
 from dlcore.backends.cpu.kernels.output import Output
-from dlcore.backends.cpu.plan import Plan, even_size, extent, share
+from dlcore.backends.cpu.plan import Plan, even_size, extent
 from dlcore.core.spec import ceil_div, round_up
 from dlcore.ops.reduce import WindowSum
 from dlcore.ops.shape import Place, Slice, Take, Transpose
@@ -106,7 +106,7 @@ def place(k: Plan, op: Place) -> None:
     k.name = "copy"
     (result,), total = k.outputs, math.prod(op.shape)
     if sum(math.prod(part.shape) for part in k.inputs) < total:
-        size = round_up(share(total, 0.25), k.lanes)
+        size = round_up(k.share(total, 0.25), k.lanes)
         with k.stage(ceil_div(total, size)) as (block,):
             for start, length in k.block(block, total, size):
                 zero(k, result.moved(start), length)

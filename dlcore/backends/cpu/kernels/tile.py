@@ -11,11 +11,11 @@ A panel is the columns of b that one tile covers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from dlcore.backends.cpu.builder import Index, Val, Variable, View, minimum, where
+from dlcore.backends.cpu.builder import Index, Val, Variable, View, where
 from dlcore.backends.cpu.plan import Plan
 from dlcore.core.spec import FLOAT32, ceil_div, round_up
 

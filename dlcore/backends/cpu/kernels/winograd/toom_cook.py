@@ -6,7 +6,7 @@ B interpolates.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -109,11 +109,3 @@ def transform(matrix: np.ndarray, values: Sequence[Val]) -> list[Val]:
         else:
             results.append(_combination(a, values))
     return results
-
-
-def transform_square(
-    down: np.ndarray, across: np.ndarray, values: list[list[Val]]
-) -> Iterator[list[Val]]:
-    """The rows of down @ values @ across.T."""
-    columns = [transform(down, column) for column in zip(*values)]
-    return (transform(across, row) for row in zip(*columns))

@@ -16,7 +16,8 @@ from dlcore.backends.cpu.builder import Index, View, maximum, where
 from dlcore.backends.cpu.kernels.layer import Layer, Maps, Stored
 from dlcore.backends.cpu.kernels.move import zero
 from dlcore.backends.cpu.kernels.output import Output
-from dlcore.backends.cpu.kernels.winograd import MOST_TAPS, Winograd
+from dlcore.backends.cpu.kernels.winograd.passes import Winograd
+from dlcore.backends.cpu.kernels.winograd.tiling import MOST_TAPS
 from dlcore.backends.cpu.plan import Plan
 from dlcore.core.spec import ceil_div
 from dlcore.ops.window import Window
