@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from dlcore import backends, data
+from dlcore.core.errors import InputError
 from dlcore.trainer import fitting, inference
 from dlcore.trainer.display import Display
 from dlcore.trainer.modelfile import load
@@ -89,6 +90,8 @@ def as_text(name: str) -> str:
 def predict(arguments: list[str]) -> int:
     """Classify image files and folders, as CSV."""
     flags = _parse("predict", Predict, arguments)
+    if not flags.inputs:
+        raise InputError("name at least one image file or folder after the model")
     flags.choose_device()
     found = inference.predict(
         flags.model, flags.inputs, batch_size=flags.batch_size, ten_crop=flags.ten_crop
@@ -110,8 +113,9 @@ def evaluate(arguments: list[str]) -> int:
     scores = inference.evaluate(model, split, batch_size=flags.batch_size, ten_crop=flags.ten_crop)
     display = Display(verbose=True)
     display.warn(dataset.notes)
-    part = "all" if split is dataset.whole else "the test" if dataset.val_is_test else "the val"
-    display.say("data", f"{dataset.source}: {part} images, {len(split):,} of them")
+    role = "test" if dataset.val_is_test else "validation"
+    part = f"all {len(split):,}" if split is dataset.whole else f"the {len(split):,} {role}"
+    display.say("data", f"{dataset.source}: {part} images")
     display.say("loss", f"{scores['loss']:.4f}")
     display.say("top1", f"{scores['top1']:.2%}")
     display.say("top5", f"{scores['top5']:.2%}")

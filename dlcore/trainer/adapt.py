@@ -131,13 +131,17 @@ def count_outputs(model: nn.Module, wanted: Preprocessing) -> int:
 
 def name_outputs(classes: list[str], outputs: int) -> tuple[str, ...]:
     """Class names for a model that has none. Numbered classes keep their numbers if they can."""
-    if len(classes) > outputs:
-        raise InputError(
-            f"the data has {len(classes)} classes, but the model has {outputs} outputs, so a label "
-            "is out of range: give its last layer one output for each class"
-        )
     numbers = tuple(map(str, range(outputs)))
-    return numbers if set(classes) <= set(numbers) else tuple(classes)
+    if set(classes) <= set(numbers):
+        return numbers
+    is_numbered = all(name.removeprefix("-").isdecimal() for name in classes)
+    if len(classes) > outputs or (is_numbered and len(classes) < outputs):
+        raise InputError(
+            f"a label is out of range: the data has {len(classes)} classes, from {classes[0]} to "
+            f"{classes[-1]}, but the model has {outputs} outputs. Correct the labels, or give the "
+            "last layer one output for each class"
+        )
+    return tuple(classes)
 
 
 def output_numbers(split: Split, classes: list[str], names: tuple[str, ...]) -> np.ndarray:

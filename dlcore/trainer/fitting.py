@@ -13,7 +13,7 @@ import numpy as np
 
 from dlcore import backends, models, nn
 from dlcore.core import context
-from dlcore.core.errors import DeviceError, InputError
+from dlcore.core.errors import InputError, OutOfMemoryError
 from dlcore.data import Dataset, Split
 from dlcore.data import load as load_data
 from dlcore.data.augment import CENTRE, Preprocessing
@@ -86,7 +86,7 @@ def train(
         advice = _smaller_batch(run.settings)
         del run
         gc.collect()
-        raise DeviceError(f"out of memory: {advice} ({reason})")
+        raise OutOfMemoryError(f"out of memory: {advice} ({reason})")
 
 
 def _gather(given: dict[str, Any], is_named: bool, always_keep: bool) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from dlcore.core.errors import InputError
 from dlcore.trainer.modelfile import MODEL_FILE
-from dlcore.trainer.tensorfile import draft_of, replacing
+from dlcore.trainer.tensorfile import clear_drafts, replacing
 
 RUNS = Path("runs")
 
@@ -49,8 +49,7 @@ class RunFolder:
                 "would overwrite it: choose another --out"
             )
         for file in (*files, self.classes):
-            for draft in self.path.glob(draft_of(file, "*").name):
-                draft.unlink()
+            clear_drafts(file)
 
     def withdraw(self) -> None:
         for path in self._written:

@@ -44,7 +44,7 @@ def about_model(model: nn.Module) -> dict[str, Any]:
     return {
         "architecture": architecture.describe(model),
         "preprocessing": vars(preprocessing) if isinstance(preprocessing, Preprocessing) else None,
-        **{name: getattr(model, name, None) for name in ATTRIBUTES},
+        **{name: np.asarray(getattr(model, name, None)).tolist() for name in ATTRIBUTES},
     }
 
 

@@ -17,7 +17,6 @@ import numpy as np
 
 from dlcore.core.errors import InputError
 from dlcore.data.augment import Augmentation
-from dlcore.data.text import read_lines
 
 Device = Literal["auto", "cuda", "cpu", "numpy"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16", "fastest"]
@@ -184,9 +183,10 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"there is no config file {path}")
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is over 1 MiB, so it is not a config file")
-    text = "\n".join(read_lines(path))
     try:
-        return checked(tomllib.loads(text))
+        return checked(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f'{path} is not TOML: {error}. Write a setting a line, as in model = "mlp" or '
@@ -201,7 +201,12 @@ def lasting(settings: Settings) -> dict[str, Any]:
     return {name: value for name, value in vars(settings).items() if name not in PASSING}
 
 
+def _toml_value(value: Any) -> str:
+    """JSON's values are TOML's, once the last unprintable characters are escaped."""
+    quoted = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)
+
+
 def as_toml(settings: Settings) -> str:
-    # JSON's numbers, booleans and strings are also TOML's.
     pairs = ((name, value) for name, value in lasting(settings).items() if value is not None)
-    return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in pairs)
+    return "".join(f"{name} = {_toml_value(value)}\n" for name, value in pairs)

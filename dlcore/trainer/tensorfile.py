@@ -7,6 +7,8 @@ writer adds. The checksum is a SHA-256 of the rest of that object and of every a
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,34 +21,36 @@ from safetensors.numpy import save_file
 from dlcore.core.errors import InputError
 
 FORMAT = 1
+DRAFT = ".draft"
 PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".bin")
 
 
-def draft_of(path: Path, owner: int | str) -> Path:
-    return path.with_name(f".{path.name}.{owner}.draft")
+def clear_drafts(path: Path) -> None:
+    """Remove what a process that was killed while writing `path` left beside it."""
+    for folder in path.parent.glob(f".{path.name}.*{DRAFT}"):
+        shutil.rmtree(folder)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once all of it is on the disk."""
-    draft = draft_of(path, os.urandom(4).hex())
     try:
-        draft.touch()
-        mode = draft.stat().st_mode
-        yield draft
-        draft.chmod(mode)  # safetensors makes files that only their owner can read
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+        # A folder, since safetensors makes a temporary file of its own, with a private mode.
+        with tempfile.TemporaryDirectory(DRAFT, f".{path.name}.", path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.touch()
+            mode = draft.stat().st_mode
+            yield draft
+            draft.chmod(mode)
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(
             f"cannot write {path}: {reason}. Any earlier version of it is unharmed: "
             "make room, or choose another place"
         ) from None
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 def _checksum(arrays: Mapping[str, np.ndarray], about: Mapping[str, Any]) -> str:
