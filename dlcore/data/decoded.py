@@ -10,6 +10,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,7 +24,7 @@ from dlcore.data.images import UnreadableError, fit_bytes
 from dlcore.data.parallel import for_each_file
 
 VERSION = 1  # of the layout and of the way that pixels are made
-COMMIT_BYTES = 256 << 20
+COMMIT_BYTES = 16 << 20
 RESIDENT_BYTES = 64 << 20
 
 
@@ -99,24 +100,30 @@ class _Cache:
         check_room(self.folder, len(paths) * self.row_bytes, f"decoding {len(paths):,} images")
         faults: dict[int, str] = {}
         written: list[int] = []
-        try:
-            for i, row in enumerate(for_each_file(self._decode, paths, "decoding")):
-                if isinstance(row, UnreadableError):
-                    faults[i] = row.reason
-                    continue
-                self.pixels.write(row)
-                written.append(i)
-                if len(written) * self.row_bytes >= COMMIT_BYTES:
-                    self._commit(keys[written])
-                    written.clear()
-        finally:
-            self._commit(keys[written])
+        commits = []
+        with ThreadPoolExecutor(1) as committer:  # so that decoding does not wait for the disk
+            try:
+                for i, row in enumerate(for_each_file(self._decode, paths, "decoding")):
+                    if isinstance(row, UnreadableError):
+                        faults[i] = row.reason
+                        continue
+                    self.pixels.write(row)
+                    written.append(i)
+                    if len(written) * self.row_bytes >= COMMIT_BYTES:
+                        commits.append(committer.submit(self._commit, count, keys[written]))
+                        count, written = count + len(written), []
+            finally:
+                commits.append(committer.submit(self._commit, count, keys[written]))
+        for commit in commits:
+            commit.result()
         return faults
 
     def _decode(self, path: str) -> bytes:
         return fit_bytes(path, self.shape[:2], self.shape[2])
 
-    def _commit(self, keys: np.ndarray) -> None:
+    def _commit(self, first_row: int, keys: np.ndarray) -> None:
+        if self.index.seek(0, os.SEEK_END) != 8 * first_row:
+            return  # an earlier commit failed, so these keys would stand for other rows
         self.pixels.flush()
         os.fsync(self.pixels.fileno())
         self.index.write(keys.tobytes())

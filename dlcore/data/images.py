@@ -17,6 +17,7 @@ from dlcore.core.errors import InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 MAX_PIXELS = 250_000_000  # a phone's largest photo has 200 million
 MAX_FILE_BYTES = 2 << 30
@@ -117,7 +118,9 @@ def screened_bytes(path: str) -> bytes:
 
 def _decode(path: str | Path, channels: int, at_least: int | None = None) -> "Image":
     with _blaming(path):
-        image = _open(io.BytesIO(_read(path)))
+        content = _read(path)
+        image = _open(io.BytesIO(content))
+        image.decodermaxblock = len(content)  # in one call, which frees other threads the longest
         if at_least:  # a JPEG decodes faster at a half, a quarter or an eighth of its size
             image.draft(None, (at_least, at_least))
         image.load()
@@ -145,13 +148,13 @@ def _read(path: str | Path) -> bytes:
     return content
 
 
-def _open(file: BinaryIO) -> "Image":
+def _open(file: BinaryIO) -> "ImageFile":
     """Read the header alone."""
     from PIL import Image, JpegImagePlugin
 
     start = file.read(12)
     file.seek(0)
-    image: Image.Image
+    image: ImageFile
     try:
         if start.startswith(JPEG_START):  # Image.open would refuse a 200-megapixel photo
             image = JpegImagePlugin.JpegImageFile(file)
