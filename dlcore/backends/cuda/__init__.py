@@ -1,7 +1,5 @@
-from dlcore.core.backend import Backend
-from dlcore.core.errors import DeviceError
+"""The "cuda" device: the kernels in kernels/, compiled for each shape and launched through CuPy."""
 
+from dlcore.backends.cuda.backend import CudaBackend
 
-class CudaBackend(Backend):
-    def __init__(self) -> None:
-        raise DeviceError("it is not built yet")
+__all__ = ["CudaBackend"]
