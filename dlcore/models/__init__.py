@@ -26,6 +26,8 @@ CATALOGUE = {
     "lenet5": Entry(classic.lenet5, 10, 1, 28, 12),
     "lenet-caffe": Entry(classic.lenet_caffe, 10, 1, 28, 16),
     "alexnet": Entry(classic.alexnet, 1000, 3, 224, 63),
+    "alexnet-2012": Entry(classic.alexnet_2012, 1000, 3, 227, 67),
+    "zfnet": Entry(classic.zfnet, 1000, 3, 224, 53),
 }
 
 

@@ -53,3 +53,49 @@ def alexnet(classes: int, channels: int, size: int) -> nn.Sequential:
         nn.Dropout(0.5), nn.Linear(4096, 4096), nn.ReLU(),
         nn.Linear(4096, classes),
     )  # fmt: skip
+
+
+def _pooled(side: int, times: int = 1) -> int:
+    """What overlapping pooling, 3 wide at stride 2, leaves of a side."""
+    return side if times == 0 else _pooled((side - 1) // 2, times - 1)
+
+
+def _response_norm() -> nn.LocalResponseNorm:
+    """The paper's alpha is 1e-4, which this layer divides by the size."""
+    return nn.LocalResponseNorm(5, alpha=5e-4, beta=0.75, k=2.0)
+
+
+def _dense_head(features: int, classes: int) -> list[nn.Module]:
+    return [
+        nn.Flatten(),
+        nn.Linear(features, 4096), nn.ReLU(), nn.Dropout(0.5),
+        nn.Linear(4096, 4096), nn.ReLU(), nn.Dropout(0.5),
+        nn.Linear(4096, classes),
+    ]  # fmt: skip
+
+
+def alexnet_2012(classes: int, channels: int, size: int) -> nn.Sequential:
+    """Krizhevsky, Sutskever and Hinton, 2012. The two groups were their two GPUs."""
+    side = _pooled((size - 11) // 4 + 1, times=3)
+    return nn.Sequential(
+        nn.Conv2d(channels, 96, 11, stride=4), nn.ReLU(), _response_norm(), nn.MaxPool2d(3, 2),
+        nn.Conv2d(96, 256, 5, padding=2, groups=2), nn.ReLU(), _response_norm(), nn.MaxPool2d(3, 2),
+        nn.Conv2d(256, 384, 3, padding=1), nn.ReLU(),
+        nn.Conv2d(384, 384, 3, padding=1, groups=2), nn.ReLU(),
+        nn.Conv2d(384, 256, 3, padding=1, groups=2), nn.ReLU(), nn.MaxPool2d(3, 2),
+        *_dense_head(side * side * 256, classes),
+    )  # fmt: skip
+
+
+def zfnet(classes: int, channels: int, size: int) -> nn.Sequential:
+    """Zeiler and Fergus, 2014. The padding gives maps of 110, 55, 26, 13 and 6 from 224 pixels."""
+    first = _pooled((size - 5) // 2 + 1 + 2)
+    side = _pooled(_pooled((first - 5) // 2 + 1 + 2))
+    return nn.Sequential(
+        nn.Conv2d(channels, 96, 7, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), _response_norm(),
+        nn.Conv2d(96, 256, 5, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1), _response_norm(),
+        nn.Conv2d(256, 384, 3, padding=1), nn.ReLU(),
+        nn.Conv2d(384, 384, 3, padding=1), nn.ReLU(),
+        nn.Conv2d(384, 256, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 2),
+        *_dense_head(side * side * 256, classes),
+    )  # fmt: skip

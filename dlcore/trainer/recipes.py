@@ -9,17 +9,20 @@ from dlcore.data.augment import Augmentation
 from dlcore.trainer.settings import Settings
 
 DIGITS = {"optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4, "batch_size": 128}
+LARGE = {
+    "lr": 3e-4,
+    "weight_decay": 0.05,
+    "label_smoothing": 0.1,
+    "normalize": True,
+    "precision": "fastest",
+}
 RECIPES: dict[str, dict[str, Any]] = {
     "mlp": {**DIGITS, "label_smoothing": 0.1},
     "lenet5": {**DIGITS, "label_smoothing": 0.1},
     "lenet-caffe": {**DIGITS, "label_smoothing": 0.1},
-    "alexnet": {
-        "lr": 3e-4,
-        "weight_decay": 0.05,
-        "label_smoothing": 0.1,
-        "normalize": True,
-        "precision": "fastest",
-    },
+    "alexnet": LARGE,
+    "alexnet-2012": {**LARGE, "color_noise": 0.1},
+    "zfnet": LARGE,
 }
 PHOTOS: dict[str, Any] = {"crop": 0.6, "flip": True}
 # A recipe's rate and decay mean nothing to another optimizer.
