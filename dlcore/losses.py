@@ -5,6 +5,7 @@ from typing import Any
 from dlcore.core import context, faults
 from dlcore.core.autograd import with_gradient
 from dlcore.core.checks import check_numbers
+from dlcore.core.composite import composite
 from dlcore.core.errors import InputError
 from dlcore.core.spec import INT32
 from dlcore.core.tensor import Tensor, as_tensor
@@ -53,12 +54,25 @@ def cross_entropy(
     (logits,), labels = as_floats("cross_entropy", logits), as_tensor(labels)
     weight = None if weight is None else as_tensor(weight).astype(logits.dtype)
     _check_classification(logits, labels, weight)
+    given = [] if weight is None else [weight]
+    return _cross_entropy(logits, labels, *given, smoothing=label_smoothing, reduction=reduction)
+
+
+@composite
+def _cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
+    *,
+    smoothing: float,
+    reduction: str,
+) -> Tensor:
     classes = logits.shape[-1]
     with context.inference():
         is_label = arange(classes) == labels.astype(INT32)[..., None]
         target = is_label.astype(logits.dtype)
-        if label_smoothing:
-            target = target * (1 - label_smoothing) + label_smoothing / classes
+        if smoothing:
+            target = target * (1 - smoothing) + smoothing / classes
         if weight is not None:
             target = target * weight
         shifted = logits - logits.max(-1, keepdims=True)

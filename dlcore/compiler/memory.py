@@ -43,8 +43,8 @@ def place_writes(graph: Graph) -> dict[Value, Value]:
     copies at the end.
     """
     owner = owners(graph)
-    stored = set(graph.stored)
-    graph.results = [_copy(graph, v) if owner[v] in stored else v for v in graph.results]
+    stored, given = set(graph.stored), {*graph.stored, *graph.arguments}
+    graph.results = [_copy(graph, v) if owner[v] in given else v for v in graph.results]
     graph.writes = {
         t: _copy(graph, v) if owner[v] in stored else v for t, v in graph.writes.items()
     }

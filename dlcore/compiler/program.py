@@ -2,25 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from operator import attrgetter, is_
 
-from dlcore.compiler import memory
 from dlcore.compiler.fuse import fuse
+from dlcore.compiler.layout import Layout
 from dlcore.compiler.rewrite import drop_dead, simplify
-from dlcore.core.backend import Backend, Kernel, Launch
-from dlcore.core.graph import Graph, Node, Value
-from dlcore.core.spec import UINT8, Array, Spec
+from dlcore.core.backend import Backend, Launch
+from dlcore.core.graph import Graph
+from dlcore.core.spec import Array
 from dlcore.core.tensor import Tensor
-from dlcore.ops.shape import Reshape
-
-
-@dataclass
-class Bound:
-    node: Node
-    kernel: Kernel
-    launch: Launch
 
 
 def optimise(graph: Graph, backend: Backend) -> None:
@@ -42,50 +33,35 @@ class Program:
         self.written = [tensor for v, tensor in zip(graph.stored, tensors) if v in graph.writes]
         self.operations = len(graph.nodes)
         optimise(graph, backend)
-        self._bind(graph)
-        self.replay = backend.record([step.launch for step in self.steps])
+        self.layout = layout = Layout(graph, backend)
+        arrays = layout.arrays(self.stored, backend.arena(max(layout.arena_bytes, 1)))
+        self.launches = layout.bind(arrays)
+        self.replay = backend.record(self.launches)
+        self.results = [(arrays[value], value.spec) for value in graph.results]
+        self.arguments = [arrays[value] for value in graph.arguments]
+        self.feeders = [
+            backend.feeder(arrays[v], [(self.launches[n], at) for n, at in layout.reads(v)])
+            for v in graph.arguments
+        ]
+        self.has_run = False
         # Kernels may keep packed copies of weights that this program only reads.
-        self.preparations = [p for step in self.steps if (p := getattr(step.launch, "prepare", None))]
+        self.preparations: list[Callable[[], None]] = [
+            prepare for launch in self.launches if (prepare := getattr(launch, "prepare", None))
+        ]
         self.read_only = [t for v, t in zip(graph.stored, tensors) if v not in graph.writes]
         self.prepared_at = -1
 
-    def _bind(self, graph: Graph) -> None:
-        backend = self.backend
-        homes = memory.place_writes(graph)
-        owner = memory.owners(graph)
-        blocks = memory.lifetimes(graph, homes)
-        kernels: dict[Node, tuple[Kernel, memory.Block]] = {}
-        for now, node in enumerate(graph.nodes):
-            if not isinstance(node.op, Reshape):
-                kernel = backend.kernel(node.op, node.specs)
-                kernels[node] = kernel, memory.Block(kernel.workspace, now, now)
-        workspaces = [block for _, block in kernels.values() if block.nbytes]
-        self.arena_bytes = memory.pack([*blocks.values(), *workspaces])
-        arena = backend.arena(max(self.arena_bytes, 1))
-        stored = dict(zip(graph.stored, self.stored))
-
-        def array(value: Value) -> Array:
-            home = homes.get(owner[value], owner[value])
-            if home in stored:
-                return stored[home].reshape(value.spec.shape)
-            return backend.view(arena, blocks[home].offset, value.spec)
-
-        self.steps = []
-        for node, (kernel, block) in kernels.items():
-            spec = Spec((block.nbytes,), UINT8)
-            workspace = backend.view(arena, block.offset, spec) if block.nbytes else None
-            inputs, outputs = list(map(array, node.inputs)), list(map(array, node.outputs))
-            self.steps.append(Bound(node, kernel, kernel.bind(inputs, outputs, workspace)))
-        self.arguments = [array(value) for value in graph.arguments]
-        self.results = [(array(value), value.spec) for value in graph.results]
-
     def is_bound(self) -> bool:
         """False once a stored tensor has moved to another device."""
-        return all(map(is_, map(attrgetter("data"), self.tensors), self.stored))
+        return all(map(is_, map(attrgetter("storage"), self.tensors), self.stored))
 
     def run(self, arguments: Sequence[Array]) -> list[Tensor]:
-        for buffer, argument in zip(self.arguments, arguments):
-            self.backend.write(buffer, argument)
+        if not self.has_run:  # `time_steps` needs real arguments that stay alive
+            for buffer, argument in zip(self.arguments, arguments):
+                self.backend.write(buffer, argument)
+            self.has_run = True
+        for feed, argument in zip(self.feeders, arguments):
+            feed(argument)
         for tensor in self.written:
             tensor.version += 1
         if self.preparations:
@@ -101,10 +77,12 @@ class Program:
             self.prepared_at = version
 
     def time_steps(self, repeats: int = 5) -> list[float]:
-        """Each launch's median time in seconds, on the last arguments. Changes no tensor."""
+        """Each launch's median time in seconds, on earlier arguments. Changes no tensor."""
+        for feed, buffer in zip(self.feeders, self.arguments):
+            feed(buffer)
         saved = [self.backend.copy(tensor.data) for tensor in self.written]
         try:
-            runs = [[self._time(step.launch) for step in self.steps] for _ in range(repeats)]
+            runs = [[self._time(launch) for launch in self.launches] for _ in range(repeats)]
         finally:
             for tensor, array in zip(self.written, saved):
                 self.backend.write(tensor.data, array)
@@ -120,13 +98,13 @@ class Program:
     def explain(self) -> str:
         times = self.time_steps()
         lines = [f"{'ms':>9}  {'kernel':<24}{'result':<28}operations"]
-        for step, seconds in zip(self.steps, times):
+        for step, seconds in zip(self.layout.steps, times):
             result, label = str(step.node.outputs[0].spec), step.node.op.label
             lines.append(f"{seconds * 1e3:9.3f}  {step.kernel.name:<23} {result:<27} {label}")
         stored = sum(array.nbytes for array in self.stored)
         lines.append(
-            f"{sum(times) * 1e3:9.3f}  in all: {self.operations} operations as {len(self.steps)} "
-            f"kernels on {self.backend.name}; arena {self.arena_bytes / 1e6:.1f} MB, "
+            f"{sum(times) * 1e3:9.3f}  in all: {self.operations} operations as {len(times)} "
+            f"kernels on {self.backend.name}; arena {self.layout.arena_bytes / 1e6:.1f} MB, "
             f"stored tensors {stored / 1e6:.1f} MB"
         )
         return "\n".join(lines)

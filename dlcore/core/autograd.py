@@ -7,6 +7,7 @@ from typing import overload
 from dlcore.core import context, faults
 from dlcore.core.errors import InputError, UsageError
 from dlcore.core.executor import executor
+from dlcore.core.methods import register
 from dlcore.core.op import Op
 from dlcore.core.tensor import Origin, Tensor, call, record
 
@@ -53,7 +54,12 @@ def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tens
     with context.using(tape=None):
         if context.mode.training:
             faults.flag_diverged(loss)
-        found = _backward(loss, tensors)
+        found = backward(loss, call("full", loss.shape, 1, loss.dtype), tensors)
+    if found is None:
+        raise UsageError(
+            "the loss does not depend on any of these tensors: compute it from them inside the "
+            "same `with dl.training():` block, with no .detach() or .numpy() on the way"
+        )
     message = "gradients of gradients are not supported: call .detach() on the first gradient"
     return [without_gradient(gradient, [loss], message) for gradient in found]
 
@@ -90,7 +96,9 @@ def _ancestry(last: Origin | None) -> list[Origin]:
     return sorted(found, key=lambda origin: origin.serial)
 
 
-def _backward(loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+@register
+def backward(loss: Tensor, seed: Tensor, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    """The tensors' gradients, given that of `loss`. None if it depends on none of them."""
     wanted = {_key(tensor) for tensor in tensors}
     needed = set(wanted)
     path = []
@@ -99,11 +107,8 @@ def _backward(loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
             needed.add(origin)
             path.append(origin)
     if _key(loss) not in needed:
-        raise UsageError(
-            "the loss does not depend on any of these tensors: compute it from them inside the "
-            "same `with dl.training():` block, with no .detach() or .numpy() on the way"
-        )
-    grads = {_key(loss): call("full", loss.shape, 1, loss.dtype)}
+        return None
+    grads = {_key(loss): seed}
     for origin in reversed(path):
         if origin in grads:
             incoming = grads[origin] if origin in wanted else grads.pop(origin)

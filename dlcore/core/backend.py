@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -85,7 +86,7 @@ class Backend:
         key = (op, inputs, self.precision)
         kernel = self._kernels.get(key)
         if kernel is None:
-            kernel = self._kernels[key] = self.build(op, inputs)
+            kernel = self._kernels[key] = op.kernel(self, inputs)
         return kernel
 
     def record(self, launches: Sequence[Launch]) -> Launch:
@@ -96,6 +97,13 @@ class Backend:
                 launch()
 
         return replay
+
+    def feeder(self, buffer: Array, readers: list[tuple[Launch, int]]) -> Callable[[Array], None]:
+        """A function that makes these (launch, input) pairs, bound to `buffer`, read an array.
+
+        The array must stay alive and unchanged until they have run.
+        """
+        return partial(self.write, buffer)
 
     # Hooks for the compiler
 

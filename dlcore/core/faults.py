@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from dlcore.core.composite import composite
 from dlcore.core.errors import DivergedError, Error, InputError
 from dlcore.core.executor import executor
 from dlcore.core.methods import call, register
@@ -40,12 +41,17 @@ def error_for(code: int) -> Error:
     )
 
 
-def _flag_if(bad: Tensor, code: int) -> None:
-    flag().assign(call("pointwise", "where", (flag() == 0) & bad, code, flag()))
+def _flagged(state: Tensor, bad: Tensor, code: int) -> Tensor:
+    return call("pointwise", "where", (state == 0) & bad, code, state)
+
+
+@composite
+def _flagged_if_diverged(state: Tensor, loss: Tensor) -> Tensor:
+    return _flagged(state, ~(abs(loss.reshape(())) < np.inf), DIVERGED)
 
 
 def flag_diverged(loss: Tensor) -> None:
-    _flag_if(~(abs(loss.reshape(())) < np.inf), DIVERGED)
+    flag().assign(_flagged_if_diverged(flag(), loss))
 
 
 def check_range(indices: Tensor, start: int, stop: int, code: int) -> None:
@@ -57,7 +63,7 @@ def check_range(indices: Tensor, start: int, stop: int, code: int) -> None:
 
     if not executor().check_on_host(indices, check):
         indices = indices.astype(INT32)
-        _flag_if(((indices < start) | (indices >= stop)).max(), code)
+        flag().assign(_flagged(flag(), ((indices < start) | (indices >= stop)).max(), code))
 
 
 def guarded_assign(target: Tensor, value: Tensor) -> None:

@@ -11,6 +11,7 @@ from dlcore.core.errors import UsageError
 from dlcore.core.spec import Array, Spec, check_size
 
 if TYPE_CHECKING:
+    from dlcore.core.backend import Backend, Kernel
     from dlcore.core.tensor import Tensor
 
 
@@ -30,6 +31,9 @@ class Op:
     def reference(self, xp: Any, *inputs: Array) -> Array | list[Array]:
         """The plain computation, where `xp` is NumPy or CuPy."""
         raise NotImplementedError
+
+    def kernel(self, backend: Backend, inputs: tuple[Spec, ...]) -> Kernel:
+        return backend.build(self, inputs)
 
     def gradient(
         self, index: int, grad: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]

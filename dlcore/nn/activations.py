@@ -3,6 +3,7 @@
 from dlcore.core import context
 from dlcore.core.autograd import with_gradient
 from dlcore.core.checks import check_numbers
+from dlcore.core.composite import composite
 from dlcore.core.errors import InputError
 from dlcore.core.tensor import Tensor
 from dlcore.nn.module import Module
@@ -56,12 +57,15 @@ class Dropout(Module):
     def forward(self, x: Tensor) -> Tensor:
         if not context.is_training() or self.p == 0:
             return x
-        key, p = generator.next_key(), self.p
+        return _dropped(x, generator.next_key(), p=self.p)
 
-        # The gradient draws the mask again, which is cheaper than storing it.
-        def masked(values: Tensor) -> Tensor:
-            return values * ((rand(x.shape, key) >= p) * (1 / (1 - p) if p < 1 else 0.0))
 
-        with context.inference():
-            y = masked(x)
-        return with_gradient(y, [x], lambda grad: [masked(grad)])
+@composite
+def _dropped(x: Tensor, key: Tensor, *, p: float) -> Tensor:
+    # The gradient draws the mask again, which is cheaper than storing it.
+    def masked(values: Tensor) -> Tensor:
+        return values * ((rand(x.shape, key) >= p) * (1 / (1 - p) if p < 1 else 0.0))
+
+    with context.inference():
+        y = masked(x)
+    return with_gradient(y, [x], lambda grad: [masked(grad)])

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from dlcore.core.checks import check_counts
+from dlcore.core.composite import composite
 from dlcore.core.errors import InputError
 from dlcore.core.spec import Shape, as_shape, check_size
 from dlcore.core.tensor import Tensor, as_tensor, tensor
@@ -20,6 +21,11 @@ def he_normal(shape: Shape) -> Tensor:
     weights = generator.host.standard_normal(shape, np.float32)
     weights *= math.sqrt(2 / math.prod(shape[:-1]))
     return tensor(weights)
+
+
+@composite
+def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return x @ weight + bias
 
 
 class Linear(Module):
@@ -38,8 +44,9 @@ class Linear(Module):
                 f"Linear takes {self.weight.shape[0]} features on the last axis, but got shape "
                 f"{x.shape}: change in_features, or put nn.Flatten() before it"
             )
-        y = x @ self.weight
-        return y if self.bias is None else y + self.bias
+        if self.bias is None:
+            return x @ self.weight
+        return _affine(x, as_tensor(self.weight), as_tensor(self.bias))
 
 
 class Conv2d(Module):

@@ -5,6 +5,7 @@ import numpy as np
 from dlcore.core import context
 from dlcore.core.autograd import with_gradient
 from dlcore.core.checks import check_counts, check_numbers
+from dlcore.core.composite import composite
 from dlcore.core.errors import InputError
 from dlcore.core.faults import guarded_assign
 from dlcore.core.tensor import Tensor, apply, tensor
@@ -40,34 +41,56 @@ class BatchNorm(Module):
         (x,) = as_floats("batch norm", x)
         if context.is_training() and x.size > self.num_features:
             return self._train(x)
-        scale = self.weight / sqrt(self.running_var + self.eps)
-        return (x - self.running_mean) * scale + self.bias
+        statistics = self.running_mean, self.running_var
+        return _normalised(x, *statistics, self.weight, self.bias, eps=self.eps)
 
     def _train(self, x: Tensor) -> Tensor:
-        axes, count = range(x.ndim - 1), x.size // self.num_features
+        count, eps, weight = x.size // self.num_features, self.eps, self.weight
         with context.inference():
-            mean = x.mean(axes)
-            variance = ((x - mean) ** 2).mean(axes)
-            inverse = 1 / sqrt(variance + self.eps)
-            scale = self.weight * inverse
-            y = (x - mean) * scale + self.bias
+            mean, variance = _moments(x)
+            y = _normalised(x, mean, variance, weight, self.bias, eps=eps)
             self._track(self.running_mean, mean)
             self._track(self.running_var, variance * (count / (count - 1)))
 
-        # Each pass subtracts the mean anew, so that only x is kept.
         def gradients(grad: Tensor) -> list[Tensor]:
-            total = grad.sum(axes, keepdims=True)
-            along = (grad * (x - mean)).sum(axes, keepdims=True)
-            bias, weight = total.reshape(-1), along.reshape(-1) * inverse
-            offset, slope = bias / count, weight * inverse / count
-            return [(grad - offset - (x - mean) * slope) * scale, weight, bias]
+            return _batch_gradients(grad, x, mean, variance, weight, eps=eps)
 
-        return with_gradient(y, [x, self.weight, self.bias], gradients)
+        return with_gradient(y, [x, weight, self.bias], gradients)
 
     def _track(self, running: Tensor, value: Tensor) -> None:
-        # The loss is not known yet, so a diverged batch has not set the fault flag.
-        moved = running + self.momentum * (value - running)
-        guarded_assign(running, where(isfinite(value), moved, running))
+        guarded_assign(running, _moved(running, value, momentum=self.momentum))
+
+
+@composite
+def _moments(x: Tensor) -> list[Tensor]:
+    mean = x.mean(range(x.ndim - 1))
+    return [mean, ((x - mean) ** 2).mean(range(x.ndim - 1))]
+
+
+@composite
+def _normalised(
+    x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor, *, eps: float
+) -> Tensor:
+    return (x - mean) * (weight / sqrt(variance + eps)) + bias
+
+
+@composite
+def _moved(running: Tensor, value: Tensor, *, momentum: float) -> Tensor:
+    # The loss is not known yet, so a diverged batch has not set the fault flag.
+    return where(isfinite(value), running + momentum * (value - running), running)
+
+
+@composite
+def _batch_gradients(
+    grad: Tensor, x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, *, eps: float
+) -> list[Tensor]:
+    """Of x, the weight and the bias. Each pass subtracts the mean anew, so only x is kept."""
+    axes, count, inverse = range(x.ndim - 1), x.size // mean.size, 1 / sqrt(variance + eps)
+    total = grad.sum(axes, keepdims=True)
+    along = (grad * (x - mean)).sum(axes, keepdims=True)
+    of_bias, of_weight = total.reshape(-1), along.reshape(-1) * inverse
+    offset, slope = of_bias / count, of_weight * inverse / count
+    return [(grad - offset - (x - mean) * slope) * (weight * inverse), of_weight, of_bias]
 
 
 class BatchNorm1d(BatchNorm):
@@ -103,27 +126,33 @@ class LocalResponseNorm(Module):
             )
         self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
 
-    def _shrink(self, base: Tensor) -> Tensor:
-        """base ^ -beta. The usual beta needs only square roots."""
-        if self.beta == 0.75:
-            root = sqrt(base)
-            return 1 / (root * sqrt(root))
-        return exp(-self.beta * log(base))
-
     def forward(self, x: Tensor) -> Tensor:
         (x,) = as_floats("LocalResponseNorm", x)
         if not x.shape:
             raise InputError(
                 "LocalResponseNorm needs channels on the last axis, but got one number"
             )
-        neighbours, weight = WindowSum(int(self.size)), self.alpha / self.size
-        with context.inference():
-            base = self.k + weight * apply(neighbours, x * x)
-            shrink = self._shrink(base)
-            y = x * shrink
+        return _inhibited(x, size=int(self.size), alpha=self.alpha, beta=self.beta, k=self.k)
 
-        def gradients(grad: Tensor) -> list[Tensor]:
-            shared = apply(neighbours, grad * x * shrink / base)
-            return [grad * shrink - 2 * self.beta * weight * x * shared]
 
-        return with_gradient(y, [x], gradients)
+def _shrink(base: Tensor, beta: float) -> Tensor:
+    """base ^ -beta. The usual beta needs only square roots."""
+    if beta == 0.75:
+        root = sqrt(base)
+        return 1 / (root * sqrt(root))
+    return exp(-beta * log(base))
+
+
+@composite
+def _inhibited(x: Tensor, *, size: int, alpha: float, beta: float, k: float) -> Tensor:
+    neighbours, weight = WindowSum(size), alpha / size
+    with context.inference():
+        base = k + weight * apply(neighbours, x * x)
+        shrink = _shrink(base, beta)
+        y = x * shrink
+
+    def gradients(grad: Tensor) -> list[Tensor]:
+        shared = apply(neighbours, grad * x * shrink / base)
+        return [grad * shrink - 2 * beta * weight * x * shared]
+
+    return with_gradient(y, [x], gradients)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlcore.core.checks import check_counts
+from dlcore.core.composite import composite
 from dlcore.core.errors import InputError
 from dlcore.core.op import Op
 from dlcore.core.spec import Array, Shape, Spec
@@ -123,5 +124,10 @@ def conv2d(
     window = conv_window(weight.shape[:2], stride, padding, dilation)
     if bias is not None and (bias := as_tensor(bias)).shape != weight.shape[3:]:
         raise InputError(f"the bias needs shape {weight.shape[3:]}, but has {bias.shape}")
-    maps = apply(Conv(window, int(groups)), images, weight)
-    return maps if bias is None else maps + bias
+    conv = Conv(window, int(groups))
+    return apply(conv, images, weight) if bias is None else _biased(images, weight, bias, conv=conv)
+
+
+@composite
+def _biased(images: Tensor, weight: Tensor, bias: Tensor, *, conv: Conv) -> Tensor:
+    return apply(conv, images, weight) + bias

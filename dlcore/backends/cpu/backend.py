@@ -1,13 +1,15 @@
 """Which kernel runs each operation."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from dlcore.backends.cpu import kernels
-from dlcore.backends.cpu.plan import NativeKernel, NativeLaunch, joined
+from dlcore.backends.cpu.launch import NativeKernel, NativeLaunch, joined
 from dlcore.backends.cpu.rewrites import absorb_unpooling, mark_fixed_weights
 from dlcore.backends.cpu.target import Target, host_target
-from dlcore.backends.cpu.workers import aligned_bytes
+from dlcore.backends.cpu.workers import address_of, aligned_bytes
 from dlcore.backends.reference import ReferenceKernel
 from dlcore.core.backend import Backend, Kernel, Launch
 from dlcore.core.graph import Graph
@@ -30,7 +32,10 @@ class CpuBackend(Backend):
         nbytes = spec.nbytes
         if nbytes < ALIGN_FROM:
             return super().empty(spec)
-        return aligned_bytes(nbytes).view(spec.dtype).reshape(spec.shape)
+        return self.view(aligned_bytes(nbytes), 0, spec)
+
+    def view(self, arena: Array, offset: int, spec: Spec) -> Array:
+        return np.ndarray(spec.shape, spec.dtype, arena, offset)
 
     def arena(self, nbytes: int) -> Array:
         return aligned_bytes(nbytes)
@@ -46,6 +51,23 @@ class CpuBackend(Backend):
             native = [launch for launch in alike if isinstance(launch, NativeLaunch)]
             merged += [joined(native)] if native else alike
         return merged[0] if len(merged) == 1 else super().record(merged)
+
+    def feeder(self, buffer: Array, readers: list[tuple[Launch, int]]) -> Callable[[Array], None]:
+        """Kernels read the caller's own memory, unless it needs converting."""
+        slots = [(launch.table, at) for launch, at in readers if isinstance(launch, NativeLaunch)]
+        if len(slots) < len(readers):
+            return super().feeder(buffer, readers)
+
+        def feed(array: Array) -> None:
+            if not (type(array) is np.ndarray and array.dtype == dtype and array.flags.carray):
+                self.write(buffer, array)
+                array = buffer
+            address = address_of(array)
+            for table, at in slots:
+                table[at] = address
+
+        dtype = buffer.dtype
+        return feed
 
     def can_chain(self, chain: Op, inputs: tuple[Spec, ...]) -> bool:
         return isinstance(chain, Chain) and kernels.can_chain(chain)

@@ -1,21 +1,15 @@
-"""A kernel as stages of independent tasks: first while it is written, then ready to launch."""
+"""A kernel while it is written, as stages of independent tasks."""
 
 import math
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from dlcore.backends.cpu import jit, workers
-from dlcore.backends.cpu.builder import INDEX, Code, Index, View, minimum, unravel
+from dlcore.backends.cpu.builder import Code, Index, View, minimum, unravel
 from dlcore.backends.cpu.target import Target
-from dlcore.backends.cpu.workers import address_of
 from dlcore.backends.threads import available_cores
-from dlcore.core.backend import Launch
-from dlcore.core.spec import FLOAT32, Array, Spec, ceil_div, round_up
+from dlcore.core.spec import FLOAT32, Spec, ceil_div, round_up
 
 BUFFERS, SCRATCH, TASK, ROUND = range(4)  # a stage's arguments
 LINE = 16  # float32s in a cache line
@@ -151,59 +145,3 @@ def extent(start: Index, size: int, count: int) -> Index:
 def odd_lines(floats: int) -> int:
     """A row length that spreads a column over all sets of the cache."""
     return floats if floats <= LINE else (ceil_div(floats, LINE) | 1) * LINE
-
-
-@dataclass
-class NativeLaunch:
-    program: bytes
-    scratch: int
-    is_parallel: bool
-    buffers: Any  # kept alive
-    prepare: Launch | None = None  # must run first, and again when the weights change
-
-    def __call__(self) -> None:
-        workers.run(self.program, self.scratch, self.is_parallel)
-
-
-def joined(launches: Sequence[NativeLaunch]) -> NativeLaunch:
-    return NativeLaunch(
-        b"".join(launch.program for launch in launches),
-        max(launch.scratch for launch in launches),
-        any(launch.is_parallel for launch in launches),
-        launches,
-    )
-
-
-class NativeKernel:
-    def __init__(self, plan: Plan) -> None:
-        self.name, self.workspace = plan.name, plan.workspace
-        self.scratch, self.kept = plan.most_scratch, plan.kept
-        addresses = jit.load(plan.source(), plan.functions, plan.target)
-        stages = [(addresses[f], tasks, i) for f, tasks, i in plan.stages + plan.preparation]
-        self.table = np.array(stages, INDEX)
-        self.is_parallel = any(tasks > 1 for _, tasks, _ in plan.stages)
-        buffers = len(plan.inputs) + len(plan.outputs) + 2
-        self._head, self._preparing_head = (
-            struct.pack("3q", part.ctypes.data, len(part), buffers)
-            for part in np.split(self.table, [len(plan.stages)])
-        )
-        self._pack = struct.Struct(f"{buffers}q").pack
-
-    def bind(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array
-    ) -> NativeLaunch:
-        arrays = [
-            *inputs,
-            *outputs,
-            workspace,
-            workers.aligned_bytes(self.kept) if self.kept else None,
-        ]
-        addresses = self._pack(*[0 if array is None else address_of(array) for array in arrays])
-        launch = NativeLaunch(
-            self._head + addresses, self.scratch, self.is_parallel, (self, arrays)
-        )
-        if self.kept:
-            launch.prepare = NativeLaunch(
-                self._preparing_head + addresses, self.scratch, True, launch.buffers
-            )
-        return launch

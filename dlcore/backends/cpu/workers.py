@@ -9,6 +9,7 @@ up unless it is in the middle of one.
 import atexit
 import ctypes
 import os
+import struct
 import threading
 from functools import cache
 from queue import SimpleQueue
@@ -28,6 +29,8 @@ THREADS, YIELD = range(2)  # words of SETTINGS
 FUNCTION, BUFFERS, ROUND = range(3)  # words of STAGE
 SHARE, SCRATCH, ASLEEP = range(3)  # words of each thread's row; SHARE is next task << 32 | end
 STATE = Spec((FIRST_THREAD + MAX_THREADS, 16), INDEX)
+
+LAUNCH = struct.Struct("3q")  # a row of a program
 
 SPINS = 200  # then a waiting thread starts to yield its core
 PATIENCE = 5000  # idle turns after a program, a few milliseconds, before a worker sleeps
@@ -83,20 +86,18 @@ def _lead_stage(code: Code, state: View, stage: View, buffers: Val) -> None:
 def emit_runtime(target: Target) -> Code:
     """lead(state, program, its length) and work(state, thread).
 
-    A program is a run of [stages' address, their number, number of buffers, buffers' addresses],
-    and a stage is [function, tasks, round].
+    A program is rows of [stages' address, their number, the address of a table of buffers], and
+    a stage is [function, tasks, round].
     """
     code = Code(target)
     state = code.argument(0, STATE)
     with code.function(3) as (_, _, length), code.flushing_denormals():
         state[RUNNING].atomic("xchg", 1)
-        position = Variable(code.index(0))
-        with code.repeat_while(lambda: position.value < length):
-            launch = code.argument(1, Spec((4,), INDEX)).at(position.value)
+        with code.loop(length) as position:
+            launch = code.argument(1, Spec((1, 3), INDEX))[position]
             stages = code.memory(launch[0].load(), Spec((1, 3), INDEX))
             with code.loop(launch[1].load()) as stage:
-                _lead_stage(code, state, stages[stage], launch[3].address())
-            position.value += launch[2].load() + 3
+                _lead_stage(code, state, stages[stage], launch[2].load())
         state[RUNNING].atomic("xchg", 0)
     with code.function(2) as (_, me), code.flushing_denormals():
         idle = Variable(code.index(0))
@@ -154,7 +155,7 @@ class Pool:
                 if is_asleep:
                     self.asleep[thread] = 0
                     self.alarms[thread].put(True)
-        self.lead(self.address, program, len(program) // 8)
+        self.lead(self.address, program, len(program) // LAUNCH.size)
 
     def close(self) -> None:
         for alarm in self.alarms:

@@ -85,15 +85,11 @@ class View:
         self.store(self.load(value.lanes) + value)
 
     def prefetch(self, soon: bool = False) -> None:
-        """Ask for the origin's cache line to come to L2, or with `soon` to L1 for writing. Any address is safe."""
-        self.code.do(
-            f"call void @llvm.prefetch.p0(ptr {self._pointer(self.offset)}, i32 {int(soon)}, i32 {2 + soon}, i32 1)"
-        )
+        """Fetch the origin's line to L2, or with `soon` to L1 for writing. Any address is safe."""
+        hints = f"i32 {int(soon)}, i32 {2 + soon}, i32 1"
+        self.code.do(f"call void @llvm.prefetch.p0(ptr {self._pointer(self.offset)}, {hints})")
 
     # For the thread pool: int64 words that threads share, all sequentially consistent.
-
-    def address(self) -> Val:
-        return self.code.value(f"ptrtoint ptr {self._pointer(self.offset)} to i64", self.dtype, 1)
 
     def atomic_load(self) -> Val:
         text = f"load atomic i64, ptr {self._pointer(self.offset)} seq_cst, align 8"
