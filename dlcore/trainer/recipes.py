@@ -8,7 +8,9 @@ from dlcore.core.tensor import Tensor
 from dlcore.data.augment import Augmentation
 from dlcore.trainer.settings import Settings
 
-DIGITS = {"optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4, "batch_size": 128}
+# SGD needs a rate of 0.2 or more to do as well, and then a short run or a small batch can kill
+# every ReLU.
+DIGITS = {"lr": 0.01, "weight_decay": 0.1, "batch_size": 128, "label_smoothing": 0.1}
 LARGE = {
     "lr": 3e-4,
     "weight_decay": 0.05,
@@ -17,9 +19,9 @@ LARGE = {
     "precision": "fastest",
 }
 RECIPES: dict[str, dict[str, Any]] = {
-    "mlp": {**DIGITS, "label_smoothing": 0.1},
-    "lenet5": {**DIGITS, "label_smoothing": 0.1},
-    "lenet-caffe": {**DIGITS, "label_smoothing": 0.1},
+    "mlp": DIGITS,
+    "lenet5": {**DIGITS, "lr": 0.015},
+    "lenet-caffe": DIGITS,
     "alexnet": LARGE,
     "alexnet-2012": {**LARGE, "color_noise": 0.1},
     "zfnet": LARGE,

@@ -253,3 +253,8 @@ def test_out_of_memory_suggests_a_batch_size_and_frees_the_run(reference, tmp_pa
         gc.enable()
     assert kept_by_the_notebook.tb and steppers[0]() is None
     assert len(fit(model, batch_size=8, out=tmp_path)) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 16}])
+def test_the_default_recipe_survives_a_short_run(options):
+    assert dl.fit("lenet5", "mnist-sample", epochs=1, verbose=False, **options)[0]["val_top1"] > 0.9
