@@ -40,9 +40,11 @@ class Layout:
 
     def arrays(self, stored: Sequence[Array], arena: Array) -> dict[Value, Array]:
         """The buffer of each value, given those of `graph.stored`."""
-        view = self.backend.view
-        found = {value: view(arena, at, value.spec) for value, at in self._in_arena.items()}
-        return found | {v: stored[at].reshape(v.spec.shape) for v, at in self._in_stored.items()}
+        found = {v: self.backend.view(arena, at, v.spec) for v, at in self._in_arena.items()}
+        for value, number in self._in_stored.items():
+            array, shape = stored[number], value.spec.shape
+            found[value] = array if array.shape == shape else array.reshape(shape)
+        return found
 
     def bind(self, arrays: dict[Value, Array]) -> list[Launch]:
         """A launch for each step."""

@@ -15,7 +15,7 @@ from dlcore.core.convert import scalar
 from dlcore.core.errors import TraceError
 from dlcore.core.executor import Executor, HostCheck
 from dlcore.core.graph import Graph, Node, Value
-from dlcore.core.op import Op
+from dlcore.core.op import Op, output_specs
 from dlcore.core.spec import Array, Shape, Spec
 from dlcore.core.tensor import Tensor, stored
 from dlcore.ops.pointwise import Constant
@@ -105,8 +105,9 @@ class Tracer(Executor):
         self._own.update(node.outputs)
         return node.outputs
 
-    def run(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Spec]) -> Sequence[Any]:
-        return self._add(op, [self._value(tensor) for tensor in inputs], outputs)
+    def run(self, op: Op, inputs: Sequence[Tensor]) -> tuple[Sequence[Any], Sequence[Spec]]:
+        outputs = output_specs(op, tuple([tensor.spec for tensor in inputs]))
+        return self._add(op, [self._value(tensor) for tensor in inputs], outputs), outputs
 
     def upload(self, array: Array, dtype: np.dtype) -> Any:
         if array.shape == () and isinstance(array, np.ndarray):

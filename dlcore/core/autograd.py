@@ -9,6 +9,7 @@ from dlcore.core.errors import InputError, UsageError
 from dlcore.core.executor import executor
 from dlcore.core.methods import register
 from dlcore.core.op import Op
+from dlcore.core.spec import Shape
 from dlcore.core.tensor import Origin, Tensor, call, record
 
 Rule = Callable[[Tensor], Sequence[Tensor | None]]
@@ -19,6 +20,12 @@ class Custom(Op):
     """Stands in the tape for a whole formula whose gradient is given by hand."""
 
     rule: Rule
+
+    def gradients(
+        self, indices: Shape, grad: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> Iterable[Tensor | None]:
+        given = self.rule(grad)
+        return [given[index] for index in indices]
 
 
 def with_gradient(result: Tensor, inputs: Sequence[Tensor], rule: Rule) -> Tensor:
@@ -127,14 +134,9 @@ def _input_gradients(
             "a tensor was assigned after the loss was computed from it: "
             "call dl.grad before update() or assign()"
         )
-    op = origin.op
-    given = op.rule(incoming) if isinstance(op, Custom) else None
-    for index, key in enumerate(_input_keys(origin)):
-        if key in needed:
-            part = (
-                given[index]
-                if given
-                else op.gradient(index, incoming, origin.inputs, origin.outputs)
-            )
-            if part is not None:
-                yield key, part.astype(origin.inputs[index].dtype)
+    keys = _input_keys(origin)
+    indices = tuple([index for index, key in enumerate(keys) if key in needed])
+    parts = origin.op.gradients(indices, incoming, origin.inputs, origin.outputs)
+    for index, part in zip(indices, parts):
+        if part is not None:
+            yield keys[index], call("astype", part, origin.inputs[index].dtype)

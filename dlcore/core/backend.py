@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from dlcore.core.graph import Graph
-from dlcore.core.op import Op
+from dlcore.core.op import Op, output_specs
 from dlcore.core.spec import UINT8, Array, Spec
 
 Launch = Callable[[], None]
@@ -44,7 +44,7 @@ class Backend:
     resident_bytes = 64 << 20  # a data set up to this size stays on the device; larger ones stream
 
     def __init__(self) -> None:
-        self._kernels: dict[tuple[Op, tuple[Spec, ...], str], Kernel] = {}
+        self._kernels: dict[tuple[Op, tuple[Spec, ...], str], tuple[Kernel, Any]] = {}
 
     # Memory
 
@@ -82,12 +82,17 @@ class Backend:
     def build(self, op: Op, inputs: tuple[Spec, ...]) -> Kernel:
         raise NotImplementedError
 
-    def kernel(self, op: Op, inputs: tuple[Spec, ...]) -> Kernel:
+    def prepared(self, op: Op, inputs: tuple[Spec, ...]) -> tuple[Kernel, tuple[Spec, ...]]:
+        """The kernel and its results' specs, which eager code finds with one lookup."""
         key = (op, inputs, self.precision)
-        kernel = self._kernels.get(key)
-        if kernel is None:
-            kernel = self._kernels[key] = op.kernel(self, inputs)
-        return kernel
+        found = self._kernels.get(key)
+        if found is None:
+            outputs = output_specs(op, inputs)
+            found = self._kernels[key] = op.kernel(self, inputs), outputs
+        return found
+
+    def kernel(self, op: Op, inputs: tuple[Spec, ...]) -> Kernel:
+        return self.prepared(op, inputs)[0]
 
     def record(self, launches: Sequence[Launch]) -> Launch:
         """One launch that replays all of these in order."""

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, cast
 
 from dlcore.core import context
 from dlcore.core.backend import Backend, Kernel
 from dlcore.core.methods import Function, call
 from dlcore.core.op import Op
-from dlcore.core.spec import Spec
-from dlcore.core.tensor import Tensor, apply, apply_all
+from dlcore.core.spec import Shape, Spec
+from dlcore.core.tensor import Tensor, apply_all
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,23 @@ class Composite(Op):
     def kernel(self, backend: Backend, inputs: tuple[Spec, ...]) -> Kernel:
         return call("Routine", call("graph_of", self, inputs), backend)
 
-    def gradient(
-        self, index: int, grad: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> Tensor | None:
-        return apply(Composite(_derivative, (("of", self), ("index", index))), grad, *inputs)
+    def gradients(
+        self, indices: Shape, grad: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> Iterable[Tensor | None]:
+        return apply_all(_composite_op(_derivatives, of=self, indices=indices), grad, *inputs)
 
 
-def _derivative(grad: Tensor, *inputs: Tensor, of: Composite, index: int) -> Tensor:
-    """Of the formula, only what its gradient needs survives to be computed again."""
+@lru_cache(maxsize=1024, typed=True)
+def _composite_op(formula: Callable[..., Any], **settings: Any) -> Composite:
+    return Composite(formula, tuple(settings.items()))
+
+
+def _derivatives(grad: Tensor, *inputs: Tensor, of: Composite, indices: Shape) -> list[Tensor]:
+    """Of the formula, only what its gradients need survives to be computed again."""
+    wanted = [inputs[index] for index in indices]
     with context.recording():
-        found = call("backward", of(*inputs), grad, [inputs[index]])
-    return found[0] if found else call("full", inputs[index].shape, 0, inputs[index].dtype)
+        found = call("backward", of(*inputs), grad, wanted)
+    return found or [call("full", tensor.shape, 0, tensor.dtype) for tensor in wanted]
 
 
 def _can_be_key(setting: Any) -> bool:
@@ -57,7 +63,7 @@ def composite(formula: Function) -> Function:
         is_fused = not context.mode.tracer and context.backend().fuses
         if not is_fused or not all(map(_can_be_key, settings.values())):
             return formula(*inputs, **settings)
-        results = apply_all(Composite(formula, tuple(settings.items())), *inputs)
+        results = apply_all(_composite_op(formula, **settings), *inputs)
         return results[0] if len(results) == 1 else results
 
     return cast(Function, run)

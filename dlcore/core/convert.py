@@ -52,7 +52,7 @@ def check_fits(array: Array, dtype: np.dtype) -> None:
     """Refuse values that `dtype` would turn into unrelated ones."""
     if array.dtype.kind not in "biuf":
         raise InputError(f"a tensor holds real numbers, but these values are {array.dtype}")
-    if dtype.kind in "iu" and array.dtype != dtype and array.size:
+    if dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
         limits, low, high = np.iinfo(dtype), array.min().item(), array.max().item()
         if not limits.min <= low <= high <= limits.max:
             raise InputError(f"values from {low} to {high} do not fit in {dtype}: use float32")

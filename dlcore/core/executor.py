@@ -29,15 +29,15 @@ def _constant(backend: Backend, bits: bytes, dtype: np.dtype) -> Array:
 class Executor:
     """Runs everything at once on the current backend. The tracer overrides each method."""
 
-    def run(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Spec]) -> Sequence[Any]:
-        """The data of the operation's results."""
+    def run(self, op: Op, inputs: Sequence[Tensor]) -> tuple[Sequence[Any], Sequence[Spec]]:
+        """The data of the operation's results, and their specs."""
         backend = context.backend()
         arrays = [tensor.array() for tensor in inputs]
-        kernel = backend.kernel(op, tuple([tensor.spec for tensor in inputs]))
-        results = [backend.empty(spec) for spec in outputs]
+        kernel, outputs = backend.prepared(op, tuple([tensor.spec for tensor in inputs]))
+        results = list(map(backend.empty, outputs))
         workspace = backend.arena(kernel.workspace) if kernel.workspace else None
         kernel.bind(arrays, results, workspace)()
-        return results
+        return results, outputs
 
     def upload(self, array: Array, dtype: np.dtype) -> Any:
         return context.backend().copy(array, dtype)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from dlcore.core.errors import UsageError
-from dlcore.core.spec import Array, Spec, check_size
+from dlcore.core.spec import Array, Shape, Spec, check_size
 
 if TYPE_CHECKING:
     from dlcore.core.backend import Backend, Kernel
@@ -40,6 +40,12 @@ class Op:
     ) -> Tensor | None:
         """The gradient of input `index`, given that of the first output. None means zero."""
         raise UsageError(f"{self.label} has no gradient: call .detach() on its result")
+
+    def gradients(
+        self, indices: Shape, grad: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> Iterable[Tensor | None]:
+        """Those of several inputs, for an operation that computes them best together."""
+        return (self.gradient(index, grad, inputs, outputs) for index in indices)
 
 
 @lru_cache(maxsize=8192)

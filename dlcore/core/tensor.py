@@ -15,7 +15,7 @@ from dlcore.core.errors import InputError, TraceError, UsageError
 from dlcore.core.executor import executor
 from dlcore.core.graph import Value
 from dlcore.core.methods import augmented, call, forwarded
-from dlcore.core.op import Op, output_specs
+from dlcore.core.op import Op
 from dlcore.core.spec import Array, Shape, Spec
 
 Axes = int | Sequence[int] | None
@@ -291,8 +291,7 @@ def record(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
 
 
 def apply_all(op: Op, *inputs: Tensor) -> list[Tensor]:
-    specs = output_specs(op, tuple([tensor.spec for tensor in inputs]))
-    outputs = [Tensor(data, spec) for data, spec in zip(executor().run(op, inputs, specs), specs)]
+    outputs = list(map(Tensor, *executor().run(op, inputs)))
     record(op, inputs, outputs)
     return outputs
 

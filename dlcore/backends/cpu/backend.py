@@ -1,6 +1,7 @@
 """Which kernel runs each operation."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from dlcore.backends.cpu import kernels
 from dlcore.backends.cpu.launch import NativeKernel, NativeLaunch, joined
 from dlcore.backends.cpu.rewrites import absorb_unpooling, mark_fixed_weights
 from dlcore.backends.cpu.target import Target, host_target
-from dlcore.backends.cpu.workers import address_of, aligned_bytes
+from dlcore.backends.cpu.workers import address_of, aligned
 from dlcore.backends.reference import ReferenceKernel
 from dlcore.core.backend import Backend, Kernel, Launch
 from dlcore.core.graph import Graph
@@ -17,7 +18,7 @@ from dlcore.core.op import Op
 from dlcore.core.spec import Array, Spec
 from dlcore.ops.fused import Chain
 
-ALIGN_FROM = 1 << 14  # bytes; aligning smaller arrays costs more than it saves
+ALIGN_FROM = 1 << 14  # elements; aligning smaller arrays costs more than it saves
 
 
 class CpuBackend(Backend):
@@ -29,16 +30,20 @@ class CpuBackend(Backend):
         self.description = f"{self.target.cpu}, {32 * self.target.lanes}-bit vectors"
 
     def empty(self, spec: Spec) -> Array:
-        nbytes = spec.nbytes
-        if nbytes < ALIGN_FROM:
-            return super().empty(spec)
-        return self.view(aligned_bytes(nbytes), 0, spec)
+        if math.prod(spec.shape) < ALIGN_FROM:
+            return np.empty(*spec)
+        return aligned(*spec)
 
     def view(self, arena: Array, offset: int, spec: Spec) -> Array:
         return np.ndarray(spec.shape, spec.dtype, arena, offset)
 
     def arena(self, nbytes: int) -> Array:
-        return aligned_bytes(nbytes)
+        return aligned((nbytes,))
+
+    def copy(self, source: Array, dtype: np.dtype | None = None) -> Array:
+        if source.size < ALIGN_FROM and type(source) is np.ndarray:
+            return np.array(source, dtype, order="C")
+        return super().copy(source, dtype)
 
     def build(self, op: Op, inputs: tuple[Spec, ...]) -> Kernel:
         plan = kernels.plan(op, inputs, self.target)

@@ -52,7 +52,7 @@ class NativeKernel:
     def bind(
         self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array
     ) -> NativeLaunch:
-        kept = workers.aligned_bytes(self.kept) if self.kept else None
+        kept = workers.aligned((self.kept,)) if self.kept else None
         buffers = [*inputs, *outputs, workspace, kept]
         table = array("q", [0 if buffer is None else address_of(buffer) for buffer in buffers])
         at, alive = table.buffer_info()[0], (self, buffers)

@@ -8,6 +8,7 @@ up unless it is in the middle of one.
 
 import atexit
 import ctypes
+import math
 import os
 import struct
 import threading
@@ -21,7 +22,7 @@ from dlcore.backends.cpu import jit
 from dlcore.backends.cpu.builder import INDEX, Code, Index, Val, Variable, View, where
 from dlcore.backends.cpu.target import Target, host_target
 from dlcore.backends.threads import MAX_THREADS, get_threads
-from dlcore.core.spec import Spec, round_up
+from dlcore.core.spec import UINT8, Shape, Spec, round_up
 
 # The shared state is int64 words, in rows of two cache lines. Rows that concern the pool:
 SETTINGS, STAGE, FINISHED, RUNNING, FIRST_THREAD = range(5)
@@ -124,7 +125,7 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.lead, self.work = _runtime()
-        self.state = aligned_bytes(STATE.nbytes).view(INDEX).reshape(STATE.shape)
+        self.state = aligned(*STATE)
         self.state[...] = 0
         self.address = self.state.ctypes.data
         yield_core = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
@@ -132,7 +133,7 @@ class Pool:
         self.rows = self.state[FIRST_THREAD : FIRST_THREAD + threads]
         self.rows[1:, ASLEEP] = 1
         self.asleep = memoryview(self.rows[:, ASLEEP])  # type: ignore[arg-type]
-        self.scratch = aligned_bytes(0).reshape(threads, 0)
+        self.scratch = aligned((threads, 0))
         self.alarms: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(threads)]
         self.workers = [
             threading.Thread(target=self._serve, args=(thread,), name="dlcore", daemon=True)
@@ -147,11 +148,10 @@ class Pool:
 
     def run(self, program: bytes, scratch: int, is_parallel: bool) -> None:
         if scratch > self.scratch.shape[1]:
-            size = round_up(scratch, 4096)
-            self.scratch = aligned_bytes(self.threads * size).reshape(self.threads, size)
+            self.scratch = aligned((self.threads, round_up(scratch, 4096)))
             self.rows[:, SCRATCH] = [row.ctypes.data for row in self.scratch]
-        if is_parallel:
-            for thread, is_asleep in enumerate(self.asleep.tolist()):
+        if is_parallel and any(self.asleep):
+            for thread, is_asleep in enumerate(self.asleep):
                 if is_asleep:
                     self.asleep[thread] = 0
                     self.alarms[thread].put(True)
@@ -169,11 +169,10 @@ def address_of(array: np.ndarray) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
-def aligned_bytes(count: int) -> np.ndarray:
-    """Memory that starts on a cache line. NumPy asks for huge pages when it is large."""
-    spare = np.empty(count + 64, np.uint8)
-    start = -address_of(spare) % 64
-    return spare[start : start + count]
+def aligned(shape: Shape, dtype: np.dtype = UINT8) -> np.ndarray:
+    """An array that starts on a cache line. NumPy asks for huge pages when it is large."""
+    spare = np.empty(math.prod(shape) * dtype.itemsize + 64, UINT8)
+    return np.ndarray(shape, dtype, spare, -address_of(spare) % 64)
 
 
 _pool: Pool | None = None
