@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from dlcore.compiler import compile
+from dlcore.compiler import Compiled, compile
 from dlcore.compiler.guard import Watched
 from dlcore.core import context
 from dlcore.core.errors import InputError, TraceError, UsageError
@@ -81,8 +82,6 @@ class Optimizer(Watched):
         self.lr, self.weight_decay = lr, weight_decay
         for parameter in self.parameters:
             parameter.pin()
-        # Compiled by itself for eager callers: it makes one pass over each parameter.
-        self._apply = compile(self._write_updates)
 
     def slot(self, name: str) -> list[Tensor]:
         """State of one tensor for each parameter, zero at first."""
@@ -111,7 +110,12 @@ class Optimizer(Watched):
                 "pass dl.grad(loss, opt.parameters)"
             )
         with context.inference():
-            self._apply(grads)
+            (self._write_updates if context.mode.tracer else self._write_eagerly)(grads)
+
+    @cached_property
+    def _write_eagerly(self) -> Compiled:
+        """One pass over each parameter. Made on first use, since it forms a cycle with `self`."""
+        return compile(self._write_updates)
 
     def _write_updates(self, grads: Sequence[Tensor]) -> None:
         for target, value in self.updates(grads):

@@ -49,11 +49,7 @@ def test_inference_records_nothing(copies_held):
     assert copies_held() == y.size / X.size
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [pytest.param(dl.compile, marks=pytest.mark.xfail(reason="a cycle")), lambda step: step],
-    ids=["compiled", "eager"],
-)
+@pytest.mark.parametrize("wrap", [dl.compile, lambda step: step], ids=["compiled", "eager"])
 def test_dropping_a_step_frees_its_arena_optimizer_and_model(copies_held, wrap):
     model = nn.Linear(500, 500)
     step = wrap(make_step(model, dl.optim.Adam(model.parameters())))

@@ -27,7 +27,7 @@ def check(algorithm, images, kernel, maps, after=lambda y: y, **options):
         else:
             patch.setattr(tiling.Tiling, "cycles", lambda *_: math.inf)
         check_case(case)
-    assert any(kernel.name.startswith(algorithm) for kernel in backend._kernels.values())
+    assert any(kernel.name.startswith(algorithm) for kernel, _ in backend._kernels.values())
 
 
 def pool(*arguments):

@@ -10,7 +10,7 @@ from dlcore.backends.cpu import kernels
 from dlcore.backends.cpu.launch import NativeKernel, NativeLaunch, joined
 from dlcore.backends.cpu.rewrites import absorb_unpooling, mark_fixed_weights
 from dlcore.backends.cpu.target import Target, host_target
-from dlcore.backends.cpu.workers import address_of, aligned
+from dlcore.backends.cpu.workers import aligned
 from dlcore.backends.reference import ReferenceKernel
 from dlcore.core.backend import Backend, Kernel, Launch
 from dlcore.core.graph import Graph
@@ -64,12 +64,12 @@ class CpuBackend(Backend):
             return super().feeder(buffer, readers)
 
         def feed(array: Array) -> None:
-            if not (type(array) is np.ndarray and array.dtype == dtype and array.flags.carray):
+            is_alike = type(array) is np.ndarray and array.dtype == dtype
+            if not (is_alike and array.flags.c_contiguous and array.flags.aligned):
                 self.write(buffer, array)
                 array = buffer
-            address = address_of(array)
             for table, at in slots:
-                table[at] = address
+                table[at] = id(array)
 
         dtype = buffer.dtype
         return feed

@@ -10,7 +10,7 @@ import numpy as np
 from dlcore.backends.cpu import jit, workers
 from dlcore.backends.cpu.builder import INDEX
 from dlcore.backends.cpu.plan import Plan
-from dlcore.backends.cpu.workers import LAUNCH, address_of
+from dlcore.backends.cpu.workers import LAUNCH
 from dlcore.core.backend import Launch
 from dlcore.core.spec import Array
 
@@ -21,7 +21,7 @@ class NativeLaunch:
     scratch: int
     is_parallel: bool
     kept_alive: Any
-    table: Any = None  # the buffers' addresses, which the program reads afresh on each run
+    table: Any = None  # the buffers' ids, which the program reads afresh on each run
     prepare: Launch | None = None  # must run first, and again when the weights change
 
     def __call__(self) -> None:
@@ -54,7 +54,7 @@ class NativeKernel:
     ) -> NativeLaunch:
         kept = workers.aligned((self.kept,)) if self.kept else None
         buffers = [*inputs, *outputs, workspace, kept]
-        table = array("q", [0 if buffer is None else address_of(buffer) for buffer in buffers])
+        table = array("q", [*map(id, buffers)])
         at, alive = table.buffer_info()[0], (self, buffers)
         program = LAUNCH.pack(*self._running, at)
         launch = NativeLaunch(program, self.scratch, self.is_parallel, alive, table)

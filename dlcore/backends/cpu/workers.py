@@ -164,15 +164,11 @@ class Pool:
             worker.join()
 
 
-def address_of(array: np.ndarray) -> int:
-    """Three times quicker than `array.ctypes.data`, and it refuses an array with gaps."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
-
-
 def aligned(shape: Shape, dtype: np.dtype = UINT8) -> np.ndarray:
     """An array that starts on a cache line. NumPy asks for huge pages when it is large."""
     spare = np.empty(math.prod(shape) * dtype.itemsize + 64, UINT8)
-    return np.ndarray(shape, dtype, spare, -address_of(spare) % 64)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(spare))  # quicker than `spare.ctypes`
+    return np.ndarray(shape, dtype, spare, -address % 64)
 
 
 _pool: Pool | None = None

@@ -15,6 +15,10 @@ from dlcore.backends.cpu.jit import SYMBOL
 from dlcore.backends.cpu.target import Target
 from dlcore.core.spec import INT32, Shape, Spec, strides_of
 
+# In NumPy's C interface an array's data pointer follows Python's object header. Kernels read it
+# there, since asking for it from Python takes a microsecond for each array.
+ARRAY_DATA = object.__basicsize__
+
 
 class Variable:
     """A value that loops can change. It ends up in a register."""
@@ -139,14 +143,16 @@ class Code:
     def argument(self, number: int, spec: Spec, entry: int | None = None, start: int = 0) -> View:
         """Memory that every function reaches through an argument, from byte `start` on.
 
-        The argument is its address or, with `entry`, that of a table of addresses.
+        The argument is its address or, with `entry`, that of a table of NumPy arrays' ids.
         """
 
         def pointer() -> str:
             base = self._once(f"inttoptr i64 %argument{number} to ptr")
             if entry is not None:
                 slot = self._once(f"getelementptr ptr, ptr {base}, i64 {entry}")
-                base = self._once(f"load ptr, ptr {slot}")
+                array = self._once(f"load ptr, ptr {slot}")
+                field = self._once(f"getelementptr i8, ptr {array}, i64 {ARRAY_DATA}")
+                base = self._once(f"load ptr, ptr {field}")
             return self._once(f"getelementptr i8, ptr {base}, i64 {start}")
 
         return self._view(pointer, spec)
