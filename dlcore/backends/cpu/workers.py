@@ -33,8 +33,8 @@ STATE = Spec((FIRST_THREAD + MAX_THREADS, 16), INDEX)
 
 LAUNCH = struct.Struct("3q")  # a row of a program
 
-SPINS = 200  # then a waiting thread starts to yield its core
-PATIENCE = 5000  # idle turns after a program, a few milliseconds, before a worker sleeps
+SPINS = 1000  # then a waiting thread starts to yield its core
+PATIENCE = 8000  # idle turns after a program, a few milliseconds, before a worker sleeps
 
 
 def _wait(code: Code, state: View, turns: Variable) -> None:

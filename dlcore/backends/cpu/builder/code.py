@@ -24,17 +24,20 @@ class Variable:
     """A value that loops can change. It ends up in a register."""
 
     def __init__(self, initial: Val) -> None:
-        self._like = initial
-        self._slot = initial.code.emit_first(f"alloca {initial.type}")
+        self._lanes = initial.lanes
+        # Between blocks LLVM would keep a vector of odd width as separate scalars.
+        self._like = initial.resized(1 << (initial.lanes - 1).bit_length())
+        self._slot = initial.code.emit_first(f"alloca {self._like.type}")
         self.value = initial
 
     @property
     def value(self) -> Val:
-        return self._like.like(f"load {self._like.type}, ptr {self._slot}")
+        return self._like.like(f"load {self._like.type}, ptr {self._slot}").resized(self._lanes)
 
     @value.setter
     def value(self, new: Val) -> None:
-        new.code.do(f"store {new.splat(self._like.lanes)}, ptr {self._slot}")
+        whole = new.splat(self._lanes).resized(self._like.lanes)
+        new.code.do(f"store {whole}, ptr {self._slot}")
 
 
 class Code:
@@ -98,6 +101,15 @@ class Code:
     def call(self, address: Val, *arguments: Index) -> None:
         pointer = self.emit(f"inttoptr {address} to ptr")
         self.do(f"call void {pointer}({', '.join(str(self.index(a)) for a in arguments)})")
+
+    def free_registers(self) -> None:
+        """Leave nothing in the vector registers, so that a loop which follows can have them all.
+
+        Otherwise LLVM may keep one for a constant of later code, and spill inside the loop.
+        """
+        name = "xmm" if self.target.is_x86 else "v"
+        clobbered = ",".join(f"~{{{name}{i}}}" for i in range(self.target.registers))
+        self.do(f'call void asm sideeffect "", "{clobbered}"()')
 
     def pause(self) -> None:
         """Tell the processor that this is a spin loop."""

@@ -7,7 +7,7 @@ from functools import reduce
 from dlcore.backends.cpu.builder import Index, Val, Variable, View, unravel
 from dlcore.backends.cpu.plan import Plan, even_size, extent
 from dlcore.backends.cpu.vector_math import VectorMath
-from dlcore.core.spec import FLOAT64, INT32, Shape, Spec, broadcast_strides, ceil_div
+from dlcore.core.spec import FLOAT64, INT32, Shape, Spec, broadcast_strides, ceil_div, round_up
 from dlcore.ops.fused import Map
 from dlcore.ops.pointwise import Iota
 from dlcore.ops.reduce import Reduce
@@ -163,27 +163,28 @@ class Reduction:
         # Along rows, all whole vectors share one total, and the last short one has its own.
         slots = min(length, k.lanes + length % k.lanes) if self.along_rows else length
         unroll = 4 if slots <= 4 * k.lanes else 1  # few totals stay in registers
-        totals = [k.local(Spec((slots,), dtype)) for dtype in self.dtypes]
-        for slot, lanes in k.vectors(slots, unroll):
+        padded = round_up(slots, k.lanes)  # so that totals are whole registers
+        totals = [k.local(Spec((padded,), dtype)) for dtype in self.dtypes]
+        for slot, lanes in k.vectors(padded, unroll):
             for op, total in zip(self.ops, totals):
                 total[slot].store(k.constant(op.identity(total.dtype), total.dtype, lanes))
         with k.loop(extent(part * self.depth, self.depth, math.prod(self.summed))) as term:
             index = self._index(row, part * self.depth + term)
             for column, lanes in k.vectors(length, 1 if self.along_rows else unroll):
                 slot = column if not self.along_rows else 0 if lanes == k.lanes else slots - lanes
-                for number, value in enumerate(
-                    self.elements.compute((*index, first + column), lanes)
-                ):
+                terms = self.elements.compute((*index, first + column), lanes)
+                for number, value in enumerate(terms):
                     total = totals[number][slot]
-                    total.store(self.combine(number, total.load(lanes), value.astype(total.dtype)))
+                    value = value.resized(k.lanes).astype(total.dtype)
+                    total.store(self.combine(number, total.load(k.lanes), value))
         for number, (total, target) in enumerate(zip(totals, targets)):
             if self.along_rows:
-                vectors = [total[slot].load(lanes) for slot, lanes in k.vectors(slots, unroll)]
-                scalars = [vector.lane(i) for vector in vectors for i in range(vector.lanes)]
+                vectors = [total[slot].load(k.lanes) for slot in range(0, slots, k.lanes)]
+                scalars = [vectors[i // k.lanes].lane(i % k.lanes) for i in range(slots)]
                 target.store(reduce(lambda a, b: self.combine(number, a, b), scalars))
             else:
                 for slot, lanes in k.vectors(slots, unroll):
-                    target[first + slot].store(total[slot].load(lanes))
+                    target[first + slot].store(total[slot].load(k.lanes).resized(lanes))
 
     def _join(self, partial: list[View], results: list[View]) -> None:
         k = self.k

@@ -17,9 +17,12 @@ UNROLLED_TAPS = 3  # along each axis of a pooling window
 def window_max(
     k: Plan, size: Pair, tap: Callable[[Index, Index], tuple[Val, Index]]
 ) -> tuple[Val, Val]:
-    """The maximum and its place, where `tap(i, j)` gives a vector and its place."""
+    """The maximum and its place, where `tap(i, j)` gives a vector and its place.
+
+    Places are floats meanwhile: LLVM would narrow integers to bytes, and repack every comparison.
+    """
     first, place = tap(0, 0)
-    best, places = Variable(first), Variable(k.index(place).astype(INT32).splat(first.lanes))
+    best, places = Variable(first), Variable(k.index(place).astype(FLOAT32).splat(first.lanes))
     for i in k.each(size[0], size[0] if size[0] <= UNROLLED_TAPS else 1):
         for j in k.each(size[1], size[1] if size[1] <= UNROLLED_TAPS else 1):
             if isinstance(i, int) and isinstance(j, int) and i == j == 0:
@@ -27,8 +30,8 @@ def window_max(
             x, place = tap(i, j)
             wins = (x > best.value) | (x != x)
             best.value = where(wins, x, best.value)
-            places.value = where(wins, k.index(place).astype(INT32), places.value)
-    return best.value, places.value
+            places.value = where(wins, k.index(place).astype(FLOAT32), places.value)
+    return best.value, places.value.astype(INT32)
 
 
 class Output:

@@ -78,6 +78,7 @@ def product(
     k: Plan, a: Sequence[View], b: View, width: int, depth: Sequence[Index]
 ) -> list[list[Val]]:
     """totals[row][vector] = sum over i in `depth` of a[row][i] * b[i, vector]."""
+    k.free_registers()
     offsets = range(0, width, k.lanes)
     totals = [[Variable(k.constant(0, FLOAT32, k.lanes)) for _ in offsets] for _ in a]
     *outer, inner = depth
