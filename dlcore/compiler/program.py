@@ -13,6 +13,8 @@ from dlcore.core.graph import Graph
 from dlcore.core.spec import Array
 from dlcore.core.tensor import Tensor
 
+STORAGE, VERSION = attrgetter("storage"), attrgetter("version")
+
 
 def optimise(graph: Graph, backend: Backend) -> None:
     drop_dead(graph)
@@ -53,7 +55,7 @@ class Program:
 
     def is_bound(self) -> bool:
         """False once a stored tensor has moved to another device."""
-        return all(map(is_, map(attrgetter("storage"), self.tensors), self.stored))
+        return all(map(is_, map(STORAGE, self.tensors), self.stored))
 
     def run(self, arguments: Sequence[Array]) -> list[Tensor]:
         if not self.has_run:  # `time_steps` needs real arguments that stay alive
@@ -70,7 +72,7 @@ class Program:
         return [Tensor(self.backend.copy(array), spec) for array, spec in self.results]
 
     def _prepare(self) -> None:
-        version = sum(map(attrgetter("version"), self.read_only))
+        version = sum(map(VERSION, self.read_only))
         if version != self.prepared_at:
             for prepare in self.preparations:
                 prepare()

@@ -321,3 +321,14 @@ def test_explain_lists_kernels_and_changes_no_weight():
     before = model.weight.tolist()
     assert "MatMul" in step.explain()
     assert model.weight.tolist() == before
+
+
+def test_arguments_are_read_afresh_whatever_their_layout(host_device):
+    compiled = dl.compile(lambda x: (x, x.reshape(-1) * 2))
+    whole = np.arange(60, dtype=np.float32).reshape(6, 10)
+    frozen = whole[:3, :5].copy()
+    frozen.flags.writeable = False
+    for x in [whole[3:, 5:].copy(), whole[::2, ::2], frozen, whole[:5, :3].T, whole[3:, :5] + 1]:
+        same, doubled = compiled(x)
+        assert same.tolist() == x.tolist()
+        assert doubled.tolist() == (x.reshape(-1) * 2).tolist()

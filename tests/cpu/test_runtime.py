@@ -95,3 +95,18 @@ def test_vector_maths(name, inputs):
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(inputs.astype(np.float64))
     np.testing.assert_allclose(getattr(dl, name)(inputs).numpy(), expected, rtol=5e-7)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_skipping_zero_inputs_hides_no_nan_weight(rows):
+    dl.set_device("cpu")
+    layer, rng = nn.Linear(203, 1301), np.random.default_rng(0)
+    forward = dl.compile(layer)
+    x = np.maximum(rng.standard_normal((rows, 203), np.float32), 0)
+    x[:, 200] = 0
+    weight = layer.weight.numpy()
+    np.testing.assert_allclose(forward(x).numpy(), x @ weight, atol=1e-5)
+    assert "thin matmul" in forward.explain()
+    weight[200, -1] = np.inf
+    layer.weight.assign(weight)
+    assert np.isnan(forward(x).numpy()).tolist() == [[False] * 1300 + [True]] * rows

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dlcore.backends.cpu.builder import Index, Variable, View, minimum, unravel
+from dlcore.backends.cpu.kernels import thin
 from dlcore.backends.cpu.kernels.move import copy_matrix, copy_row
 from dlcore.backends.cpu.kernels.output import Output
 from dlcore.backends.cpu.kernels.tile import Tile, product, store
@@ -19,7 +20,6 @@ from dlcore.core.spec import ceil_div, round_up
 from dlcore.ops.matmul import MatMul
 
 SLAB = 192
-THIN_SLAB = 32  # for few rows, where reading b along its rows matters most
 BLOCK_FLOATS = 40_000  # of the result, and of a packed slab: each under a third of a small L2
 # A small result with a long depth is summed in parts, chosen by shape alone.
 MOST_PARTS = 16
@@ -30,7 +30,10 @@ def matmul(k: Plan, op: MatMul, out: Output) -> None:
     a, b = out.operands
     a = a.transposed(1, 0) if op.transpose_a else a
     b = b.transposed(1, 0) if op.transpose_b else b
-    Product(k, a, b, out).emit()
+    if thin.suits(k, a, b):
+        thin.product(k, a, b, out)
+    else:
+        Product(k, a, b, out).emit()
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,8 @@ class Product:
         self.k, self.a, self.b, self.out = k, a, b, out
         (self.rows, self.depth), self.columns = a.shape, b.shape[1]
         is_large = self.depth * self.columns > LARGE_FLOATS
-        # With few rows each element of b is used about once, and packing it cannot pay.
-        self.in_place = self.rows <= 4 and b.strides[1] == 1 and self.columns % k.lanes == 0
         self.packs_once = k.has_fixed_weights and not is_large
-        self.slab = even_size(self.depth, THIN_SLAB if self.rows <= 4 and is_large else SLAB, 4)
+        self.slab = even_size(self.depth, SLAB, 4)
         self.slabs = ceil_div(self.depth, self.slab)
         most = 8 * BLOCK_FLOATS // (self.rows * self.columns)
         self.span = ceil_div(self.slabs, max(1, min(MOST_PARTS, self.depth // 1024, most)))
@@ -131,8 +132,6 @@ class Product:
         if self.packed:
             return self.packed[across, first // self.slab]
         source = self.b.at(first, across * self.width)
-        if self.in_place:
-            return self.tile.split(source)
         pack_panels(self.k, self.tile, self.own_b, source, thickness, length)
         return self.own_b
 
@@ -163,7 +162,7 @@ class Product:
                 )
                 for row, column in itertools.product(range(tile.rows), range(0, tile.width, LINE)):
                     corner[row, column].prefetch(soon=True)
-        elif self.span > 1 and not (self.packed or self.in_place):
+        elif self.span > 1 and not self.packed:
             source = self.b.at(slab.first + self.slab, slab.left)
             source, length = (
                 (source, slab.length)
