@@ -166,7 +166,7 @@ class Pool:
 
 def aligned(shape: Shape, dtype: np.dtype = UINT8) -> np.ndarray:
     """An array that starts on a cache line. NumPy asks for huge pages when it is large."""
-    spare = np.empty(math.prod(shape) * dtype.itemsize + 64, UINT8)
+    spare: Any = np.empty(math.prod(shape) * dtype.itemsize + 64, UINT8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(spare))  # quicker than `spare.ctypes`
     return np.ndarray(shape, dtype, spare, -address % 64)
 

@@ -7,6 +7,8 @@ multiplies by zero, which behind a ReLU is half of them or more.
 
 import math
 from collections.abc import Callable
+from functools import reduce
+from operator import add, or_
 
 from dlcore.backends.cpu.builder import INDEX, Val, Variable, View, unravel
 from dlcore.backends.cpu.kernels.move import zero
@@ -43,19 +45,17 @@ def _negligible(k: Plan, b: View) -> Callable[[], Val]:
             with k.loop(extent(part * size, size, depth)) as row:
                 for column, lanes in k.vectors(columns):
                     total.value += b[part * size + row, column].load(lanes).resized(k.lanes) * 0
-            found[part].store(sum(total.value.lane(i) for i in range(k.lanes)))
-    return lambda: sum(found[part].load() for part in range(found.shape[0]))
+            found[part].store(reduce(add, map(total.value.lane, range(k.lanes))))
+    return lambda: reduce(add, (found[part].load() for part in range(found.shape[0])))
 
 
 def _list_needed(k: Plan, a: View, negligible: Val, needed: View) -> Val:
     """Write the places along the depth that count, with no branch to mispredict. How many?"""
     count = Variable(k.index(0))
     with k.loop(a.shape[1]) as place:
-        first, *others = (a[row, place].load() != negligible for row in range(a.shape[0]))
-        for other in others:
-            first |= other
+        counts = reduce(or_, (a[row, place].load() != negligible for row in range(a.shape[0])))
         needed[count.value].store(k.index(place))
-        count.value += first.astype(INDEX)
+        count.value += counts.astype(INDEX)
     return count.value
 
 
