@@ -11,6 +11,7 @@ dlcore's, as the median over the rounds.
 
 import argparse
 import copy
+import faulthandler
 import statistics
 import time
 
@@ -22,6 +23,7 @@ import dlcore as dl
 
 TURN_SECONDS = 0.25
 REST_SECONDS = 0.1  # for the last library's threads to stop spinning
+PATIENCE_SECONDS = 900  # PyTorch's channels-last 1 x 1 gradient hangs on a few random nets
 CHECK_LR = 3e-4  # moves the loss enough to show a wrong gradient
 
 
@@ -98,6 +100,7 @@ def main() -> None:
     }
     peers = [name for name in MAKERS[args.work] if name not in ("dlcore", *args.skip)]
     for name, net in nets.items():
+        faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
         model, batch = net.build(), args.batch or net.batch
         check(args.work, peers, net, model, batch)
         works = {who: MAKERS[args.work][who](model, *net.data(batch)) for who in ["dlcore", *peers]}

@@ -86,7 +86,7 @@ def pool_before_relu(node: Node, links: Links) -> list[Node] | None:
         return None
     pooled, places = node.outputs
     masks = [links.made_by(reader.inputs[0], RELU_GRAD) for reader in links.readers[places]]
-    if not all(mask and mask.inputs[1] is pooled for mask in masks):
+    if places in links.kept or not all(mask and mask.inputs[1] is pooled for mask in masks):
         return None
     return _pool_first(node, relu)
 

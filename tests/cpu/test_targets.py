@@ -22,6 +22,8 @@ LARGE = [
     Case("wide-column-sums", lambda x: x.sum(1), [(2, 150, 4501)]),
     Case("row-maxima", lambda x: x.max(1), [(3, 70001)]),
     Case("total", lambda x, y: (x * x + y).sum(), [(301, 5, 203), (301, 1, 203)]),
+    Case("take-from-many", lambda x, i: x[i] * 2, [(3001, 3, 21), np.arange(500) ** 2 % 3001]),
+    Case("take-numbers", lambda x, i: x[i], [(11,), np.arange(50) % 9]),
     Case("transposes", lambda x: x.transpose(0, 3, 1, 2), [(3, 17, 19, 35)]),
 ]
 FOREIGN = {

@@ -23,15 +23,15 @@ class Unpooled(Op):
     def label(self) -> str:
         return f"Unpool > {self.then.label}"
 
-    def _ordered(self, other: Any, maps: Any) -> tuple[Any, Any]:
+    def ordered(self, other: Any, maps: Any) -> tuple[Any, Any]:
         return (maps, other) if isinstance(self.then, ConvInputGrad) else (other, maps)
 
     def infer(self, *inputs: Spec) -> Spec:
-        return self.then.infer(*self._ordered(inputs[0], self.unpool.infer(*inputs[1:])))
+        return self.then.infer(*self.ordered(inputs[0], self.unpool.infer(*inputs[1:])))
 
     def reference(self, xp: Any, *inputs: Array) -> Array:
         maps = self.unpool.reference(xp, *inputs[1:])
-        return self.then.reference(xp, *self._ordered(inputs[0], maps))
+        return self.then.reference(xp, *self.ordered(inputs[0], maps))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from dlcore.ops.image import Sample
 from dlcore.ops.matmul import MatMul
 from dlcore.ops.pool import AvgPool, AvgPoolGrad, MaxPool, Unpool
 from dlcore.ops.reduce import WindowSum
-from dlcore.ops.shape import Place, Slice, Take, Transpose
+from dlcore.ops.shape import Place, Slice, Take, TakeGrad, Transpose
 
 # These write through an Output, so any of them can have an epilogue.
 HEADS: dict[type[Op], Callable[[Plan, Any, Output], None]] = {
@@ -30,6 +30,7 @@ HEADS: dict[type[Op], Callable[[Plan, Any, Output], None]] = {
     AvgPoolGrad: pool.average_gradient,
     WindowSum: move.window_sum,
     Take: move.take,
+    TakeGrad: move.take_gradient,
     Sample: sample.sample,
 }
 OTHERS: dict[type[Op], Callable[[Plan, Any], None]] = {

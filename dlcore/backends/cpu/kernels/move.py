@@ -8,7 +8,9 @@ from dlcore.backends.cpu.kernels.output import Output
 from dlcore.backends.cpu.plan import Plan, even_size, extent
 from dlcore.core.spec import ceil_div, round_up
 from dlcore.ops.reduce import WindowSum
-from dlcore.ops.shape import Place, Slice, Take, Transpose
+from dlcore.ops.shape import Place, Slice, Take, TakeGrad, Transpose
+
+TABLE_FLOATS = 1 << 16
 
 
 def zero(k: Plan, row: View, length: int) -> None:
@@ -127,6 +129,27 @@ def take(k: Plan, op: Take, out: Output) -> None:
         source = table[clamped(rows[index].load().astype(INDEX), table.shape[0])]
         with k.loops(*inner[:-1]) as middle:
             out.write_row((*index, *middle, 0), source.reshaped(*inner)[middle], inner[-1])
+
+
+def take_gradient(k: Plan, op: TakeGrad, out: Output) -> None:
+    """A task keeps some of the table's rows in L2, and adds their gradients in order."""
+    k.name = "take"
+    grads, rows = out.operands
+    count, length = math.prod(rows.shape), math.prod(op.shape[1:])
+    size = even_size(op.shape[0], min(TABLE_FLOATS / length, k.share(op.shape[0], length)))
+    inner = out.flat_tail(1) if len(op.shape) > 1 else ()
+    with k.stage(ceil_div(op.shape[0], size)) as (block,):
+        totals = k.scratch(size, length)
+        zero(k, totals, size * length)
+        with k.loop(count) as i:
+            row = clamped(rows.moved(i).load().astype(INDEX), op.shape[0]) - block * size
+            with k.when((row >= 0) & (row < size)):
+                source, total = grads.moved(i * length), totals[row]
+                for column, lanes in k.vectors(length):
+                    total[column].add(source.moved(column).load(lanes))
+        with k.loops(extent(block * size, size, op.shape[0]), *inner[:-1]) as (row, *middle):
+            start = (block * size + row, *middle, 0)[: 1 + len(inner)]
+            out.write_row(start, totals[row].reshaped(*inner)[tuple(middle)], math.prod(inner[-1:]))
 
 
 def window_sum(k: Plan, op: WindowSum, out: Output) -> None:
