@@ -1,6 +1,6 @@
 """dlcore: a small, fast deep-learning framework with its own CPU and CUDA kernels."""
 
-from dlcore import data, losses, models, nn, optim
+from dlcore import data, losses, models, nn, optim, viz
 from dlcore.backends import (
     describe_device,
     get_device,
@@ -16,7 +16,7 @@ from dlcore.core.context import inference, is_training, recording, training
 from dlcore.core.errors import DeviceError, DivergedError, Error, InputError, TraceError, UsageError
 from dlcore.core.tensor import Tensor, tensor
 from dlcore.gradcheck import check_gradients
-from dlcore.ops.conv import conv2d
+from dlcore.ops.conv import conv2d, conv_transpose2d
 from dlcore.ops.matmul import matmul
 from dlcore.ops.pointwise import (
     arange,
@@ -39,8 +39,9 @@ from dlcore.ops.pointwise import (
     where,
     zeros,
 )
-from dlcore.ops.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d
+from dlcore.ops.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d, max_unpool2d
 from dlcore.ops.random import rand, randn, seed
 from dlcore.ops.reduce import log_softmax, softmax
 from dlcore.ops.shape import concatenate, pad, stack
 from dlcore.trainer import History, Settings, evaluate, fit, load, predict, save
+from dlcore.trainer.pretraining import pretrain

@@ -24,6 +24,8 @@ class Entry(NamedTuple):
 CATALOGUE = {
     "mlp": Entry(classic.mlp, 10, 1, 28, 1),
     "lenet5": Entry(classic.lenet5, 10, 1, 28, 12),
+    "lenet5-1998": Entry(classic.lenet5_1998, 10, 1, 32, 20),
+    "ciresan": Entry(classic.ciresan, 10, 1, 29, 17),
     "lenet-caffe": Entry(classic.lenet_caffe, 10, 1, 28, 16),
     "alexnet": Entry(classic.alexnet, 1000, 3, 224, 63),
     "alexnet-2012": Entry(classic.alexnet_2012, 1000, 3, 227, 67),
@@ -44,7 +46,7 @@ def create(
     channels: int | None = None,
     image_size: int | None = None,
 ) -> Sequential:
-    """A network with fresh weights. What is left out is MNIST's, or for AlexNet ImageNet's."""
+    """A network with fresh weights. What is left out is that of the data it was designed for."""
     name = checked_name(name)
     entry = CATALOGUE[name]
     classes = entry.classes if classes is None else classes

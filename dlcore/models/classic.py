@@ -1,6 +1,10 @@
 """The networks. Each takes (batch, size, size, channels) and gives a logit for each class."""
 
 from dlcore import nn
+from dlcore.models.glyphs import digit_glyphs
+
+# The maps of LeNet-5's layer S2 that each map of C3 reads.
+C3_INPUTS = "012 123 234 345 045 015 0123 1234 2345 0345 0145 0125 0134 1245 0235 012345"
 
 
 def mlp(classes: int, channels: int, size: int) -> nn.Sequential:
@@ -26,6 +30,46 @@ def lenet5(classes: int, channels: int, size: int) -> nn.Sequential:
         nn.Linear(120, 84), nn.ReLU(),
         nn.Linear(84, classes),
     )  # fmt: skip
+
+
+def _for_tanh(model: nn.Sequential) -> nn.Sequential:
+    """Halve the variance of He's weights, which make up for what a ReLU cuts off."""
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            weight.assign(weight.numpy() * 0.5**0.5)
+    return model
+
+
+def lenet5_1998(classes: int, channels: int, size: int) -> nn.Sequential:
+    """LeCun et al., 1998, as published. Smaller images are padded to 32, as MNIST's were."""
+    padding = max(33 - size, 0) // 2
+    side = ((size + 2 * padding - 4) // 2 - 4) // 2
+    table = [[str(row) in inputs for inputs in C3_INPUTS.split()] for row in range(6)]
+    output = nn.RBF(84, classes, trainable=False)
+    codes = digit_glyphs() if classes == 10 else 2.0 * (output.centres.numpy() > 0) - 1
+    output.centres.assign(codes)
+    return _for_tanh(nn.Sequential(
+        nn.Conv2d(channels, 6, 5, padding=padding), nn.ScaledTanh(),
+        nn.Subsampling2d(6), nn.ScaledTanh(),
+        nn.TableConv2d(table, 5), nn.ScaledTanh(),
+        nn.Subsampling2d(16), nn.ScaledTanh(),
+        nn.Flatten(),
+        nn.Linear(side * side * 16, 120), nn.ScaledTanh(),
+        nn.Linear(120, 84), nn.ScaledTanh(),
+        output,
+    ))  # fmt: skip
+
+
+def ciresan(classes: int, channels: int, size: int) -> nn.Sequential:
+    """One member of the committees of Ciresan, Meier, Gambardella and Schmidhuber, 2011."""
+    side = ((size - 3) // 2 - 4) // 3
+    return _for_tanh(nn.Sequential(
+        nn.Conv2d(channels, 20, 4), nn.MaxPool2d(2), nn.ScaledTanh(),
+        nn.Conv2d(20, 40, 5), nn.MaxPool2d(3), nn.ScaledTanh(),
+        nn.Flatten(),
+        nn.Linear(side * side * 40, 150), nn.ScaledTanh(),
+        nn.Linear(150, classes),
+    ))  # fmt: skip
 
 
 def lenet_caffe(classes: int, channels: int, size: int) -> nn.Sequential:

@@ -27,6 +27,17 @@ class Tanh(Module):
         return tanh(x)
 
 
+class ScaledTanh(Module):
+    """amplitude * tanh(slope * x). The defaults map 1 to 1 (LeCun et al., 1998)."""
+
+    def __init__(self, amplitude: float = 1.7159, slope: float = 2 / 3) -> None:
+        check_numbers(amplitude=amplitude, slope=slope)
+        self.amplitude, self.slope = amplitude, slope
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.amplitude * tanh(self.slope * x)
+
+
 class Sigmoid(Module):
     """1 / (1 + exp(-x))."""
 
@@ -55,9 +66,11 @@ class Dropout(Module):
         self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
-        if not context.is_training() or self.p == 0:
-            return x
-        return _dropped(x, generator.next_key(), p=self.p)
+        return dropout(x, self.p)
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    return _dropped(x, generator.next_key(), p=p) if context.is_training() and p else x
 
 
 @composite

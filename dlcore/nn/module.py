@@ -2,7 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -67,7 +68,7 @@ class Module(Watched):
         """The constructor's arguments, for a layer that keeps each as an attribute."""
         names = list(inspect.signature(type(self).__init__).parameters)[1:]
         found = {name: getattr(self, name) for name in names if name in vars(self)}
-        if "bias" in found:
+        if not isinstance(found.get("bias", False), bool):
             found["bias"] = found["bias"] is not None
         return found
 
@@ -117,6 +118,26 @@ def _warn_of_hidden_layers(model: Module) -> None:
                     "model and will be neither trained nor saved: keep it as a Module's attribute",
                     stacklevel=4,
                 )
+
+
+@contextmanager
+def intercepted(
+    layers: Iterable[Module], change: Callable[[Module, tuple[Any, ...], Any], Any]
+) -> Iterator[None]:
+    """In the block, each of the layers gives `change(layer, inputs, result)`."""
+
+    def changed(layer: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *inputs, **named: change(layer, inputs, forward(*inputs, **named))
+
+    earlier = [(layer, vars(layer).get("forward")) for layer in layers]
+    for layer, _ in earlier:
+        vars(layer)["forward"] = changed(layer, layer.forward)
+    try:
+        yield
+    finally:
+        for layer, forward in earlier:
+            del vars(layer)["forward"]
+            vars(layer).update({"forward": forward} if forward else {})
 
 
 class Sequential(Module):

@@ -12,6 +12,7 @@ from dlcore.core.spec import Array, Shape, Spec
 from dlcore.core.tensor import Tensor, apply, as_tensor
 from dlcore.ops.matmul import as_floats
 from dlcore.ops.pointwise import Operand
+from dlcore.ops.shape import pad
 from dlcore.ops.window import Size, Window, check_images, pair
 
 
@@ -56,7 +57,7 @@ class Conv(Op):
 
 @dataclass(frozen=True)
 class ConvInputGrad(Op):
-    """(gradient of the maps, weights) -> gradient of images of `shape`."""
+    """(gradient of the maps, weights) -> gradient of images of `shape`: the transposed Conv."""
 
     conv: Conv
     shape: Shape
@@ -70,6 +71,14 @@ class ConvInputGrad(Op):
         for x, w, y in self.conv.products(self.shape, grad.shape[3]):
             padded[x] += xp.tensordot(grad[y], weights[w].T, 1)
         return self.conv.window.crop(padded, self.shape)
+
+    def gradient(
+        self, index: int, grad: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> Tensor | None:
+        maps, weights = inputs
+        if index == 0:
+            return apply(self.conv, grad, weights)
+        return apply(ConvWeightGrad(self.conv), grad, maps)
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,28 @@ def conv_window(size: Size, stride: Size, padding: Size | str, dilation: Size) -
     return Window(sizes, strides, before, after, dilations)
 
 
+def _check_weight(weight: Tensor, groups: int, third: str, last: str) -> None:
+    check_counts(groups=groups)
+    if weight.ndim != 4 or weight.shape[3] % groups:
+        raise InputError(
+            f"convolution weights are (height, width, {third} / groups, {last}), with {last} a "
+            f"multiple of groups, but got shape {weight.shape} and groups={groups}"
+        )
+
+
+@composite
+def _biased(images: Tensor, weight: Tensor, bias: Tensor, *, conv: Op) -> Tensor:
+    return apply(conv, images, weight) + bias
+
+
+def _convolved(conv: Op, images: Tensor, weight: Tensor, bias: Operand, maps: int) -> Tensor:
+    if bias is None:
+        return apply(conv, images, weight)
+    if (bias := as_tensor(bias)).shape != (maps,):
+        raise InputError(f"the bias needs shape {(maps,)}, but has {bias.shape}")
+    return _biased(images, weight, bias, conv=conv)
+
+
 def conv2d(
     images: Operand,
     weight: Operand,
@@ -115,19 +146,47 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     images, weight = as_floats("Conv2d", images, weight)
-    check_counts(groups=groups)
-    if weight.ndim != 4 or weight.shape[3] % groups:
-        raise InputError(
-            "convolution weights are (height, width, in / groups, out), with out a multiple of "
-            f"groups, but got shape {weight.shape} and groups={groups}"
-        )
+    _check_weight(weight, groups, "in", "out")
     window = conv_window(weight.shape[:2], stride, padding, dilation)
-    if bias is not None and (bias := as_tensor(bias)).shape != weight.shape[3:]:
-        raise InputError(f"the bias needs shape {weight.shape[3:]}, but has {bias.shape}")
-    conv = Conv(window, int(groups))
-    return apply(conv, images, weight) if bias is None else _biased(images, weight, bias, conv=conv)
+    return _convolved(Conv(window, int(groups)), images, weight, bias, weight.shape[3])
 
 
-@composite
-def _biased(images: Tensor, weight: Tensor, bias: Tensor, *, conv: Conv) -> Tensor:
-    return apply(conv, images, weight) + bias
+def transposed_window(
+    size: Size, stride: Size, padding: Size, output_padding: Size, dilation: Size
+) -> Window:
+    window = conv_window(size, stride, pair("padding", padding, least=0), dilation)
+    extras = pair("output_padding", output_padding, least=0)
+    if any(extra >= max(steps) for extra, *steps in zip(extras, window.stride, window.dilation)):
+        raise InputError(
+            f"output_padding must be below the stride or the dilation, got {output_padding}"
+        )
+    return window
+
+
+def conv_transpose2d(
+    images: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> Tensor:
+    """The transpose of `conv2d` with this weight, (height, width, out / groups, in)."""
+    images, weight = as_floats("ConvTranspose2d", images, weight)
+    _check_weight(weight, groups, "out", "in")
+    check_images("ConvTranspose2d", images.shape, weight.shape[3])
+    window = transposed_window(weight.shape[:2], stride, padding, output_padding, dilation)
+    extras = pair("output_padding", output_padding, least=0)
+    axes = zip(images.shape[1:3], window.stride, window.span, window.before, extras)
+    size = [(length - 1) * step + span - 2 * cut + extra for length, step, span, cut, extra in axes]
+    if min(size) < 1:
+        raise InputError(f"padding {padding} leaves nothing of images of shape {images.shape}")
+    # Output padding of a whole stride makes room for windows that have no input.
+    unfed = [(0, extra // step) for extra, step in zip(extras, window.stride)]
+    if unfed != [(0, 0), (0, 0)]:
+        images = pad(images, [(0, 0), *unfed, (0, 0)])
+    shape = (len(images), *size, weight.shape[2] * int(groups))
+    conv = ConvInputGrad(Conv(window, int(groups)), shape)
+    return _convolved(conv, images, weight, bias, shape[3])

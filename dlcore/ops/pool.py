@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.core import faults
 from dlcore.core.errors import InputError
 from dlcore.core.op import Op
 from dlcore.core.spec import INT32, UINT8, UINT16, Array, Shape, Spec, ceil_div
-from dlcore.core.tensor import Tensor, apply
+from dlcore.core.tensor import Tensor, apply, apply_all, as_tensor
+from dlcore.ops import shape as shapes
 from dlcore.ops.matmul import as_floats
-from dlcore.ops.pointwise import Operand
+from dlcore.ops.pointwise import Operand, maximum, minimum, ones, where
 from dlcore.ops.window import Size, Window, check_images, pair
 
 # Along one axis, each output's (first input, one past its last, divisor).
@@ -69,6 +71,17 @@ class Unpool(Op):
         for place, (_, pixels) in enumerate(self.window.taps(self.shape)):
             padded[pixels] += xp.where(places == place, values, 0)
         return self.window.crop(padded, self.shape)
+
+    def gradient(
+        self, index: int, grad: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> Tensor | None:
+        window, places = self.window, inputs[1]
+        if any(window.before + window.after):
+            grad = shapes.pad(grad, [(0, 0), *zip(window.before, window.after), (0, 0)])
+        picked: Any = 0
+        for place, (_, pixels) in enumerate(window.taps(self.shape)):
+            picked = where(places == place, grad[pixels], picked)
+        return picked
 
 
 @dataclass(frozen=True)
@@ -152,13 +165,71 @@ def max_pool2d(
     dilation: Size = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
+    return max_pool2d_with_indices(images, kernel_size, stride, padding, dilation, ceil_mode)[0]
+
+
+def max_pool2d_with_indices(
+    images: Operand,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The maxima, and each one's place in its window: row * window width + column."""
     images = _images("MaxPool2d", images)
     window = pool_window(kernel_size, stride, padding, dilation)
     if any(
         step > n and pad for step, n, pad in zip(window.dilation, images.shape[1:], window.before)
     ):
         raise InputError(f"dilation {dilation} could step over images of shape {images.shape}")
-    return apply(MaxPool(_rounded_up(window, images.shape) if ceil_mode else window), images)
+    window = _rounded_up(window, images.shape) if ceil_mode else window
+    maxima, places = apply_all(MaxPool(window), images)
+    return maxima, places
+
+
+def _unpooled_size(window: Window, reach: Shape, wanted: Sequence[int] | None) -> Shape:
+    """`wanted` is (height, width), or the whole shape of the images that were pooled."""
+    usual = tuple(length - 2 * cut for length, cut in zip(reach, window.before))
+    if wanted is None:
+        return pair("the unpooled size", usual)
+    size = pair("output_size", wanted[1:3] if np.shape(wanted) == (4,) else wanted)
+    if any(abs(a - b) >= stride for a, b, stride in zip(size, usual, window.stride)):
+        raise InputError(f"output_size {size} must be within a stride of {usual}")
+    return size
+
+
+def max_unpool2d(
+    values: Operand,
+    indices: Operand,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with each value back at the place in its window that `indices` gives.
+
+    Where overlapping windows chose one pixel, it gets the mean of their values.
+    """
+    values, indices = _images("MaxUnpool2d", values), as_tensor(indices)
+    window = pool_window(kernel_size, stride, padding)
+    bare = Window(window.size, window.stride)
+    reach = tuple((n - 1) * s + k for n, s, k in zip(values.shape[1:3], bare.stride, bare.size))
+    shape, places = (len(values), *reach, values.shape[3]), math.prod(bare.size)
+    if indices.spec != MaxPool(bare).infer(Spec(shape, values.dtype))[1]:
+        raise InputError(
+            "MaxUnpool2d takes the indices that MaxPool2d(return_indices=True) gave, with the "
+            f"same kernel_size, but got {indices.spec} for values of shape {values.shape}"
+        )
+    faults.check_range(indices, 0, places, faults.BAD_INDEX)
+    indices, unpool = minimum(indices, places - 1), Unpool(bare, shape)
+    images = apply(unpool, values, indices)
+    if any(stride < size for stride, size in zip(bare.stride, bare.size)):
+        images = images / maximum(apply(unpool, ones(values.shape, values.dtype), indices), 1)
+    (top, left), (height, width) = window.before, _unpooled_size(window, reach, output_size)
+    images = images[:, top : top + height, left : left + width]
+    missing = [(0, 0), (0, height - images.shape[1]), (0, width - images.shape[2]), (0, 0)]
+    return images if images.shape[1:3] == (height, width) else shapes.pad(images, missing)
 
 
 def avg_pool2d(

@@ -10,7 +10,27 @@ from dlcore.ops.pointwise import sqrt, where
 from dlcore.optim.optimizer import Optimizer, Setting, Updates
 
 
-class SGD(Optimizer):
+class Rule(Optimizer):
+    """Adds the max-norm constraint (Srivastava et al., 2014) to an optimizer."""
+
+    max_norm = Setting()
+
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, weight_decay: float, max_norm: float | None
+    ) -> None:
+        super().__init__(parameters, lr, weight_decay)
+        self.max_norm = 0.0 if max_norm is None else max_norm
+
+    def limited(self, weight: Tensor) -> Tensor:
+        """Each unit's incoming weights, shrunk to a length of `max_norm` unless that is 0."""
+        if "max_norm" not in self.in_use or weight.ndim < 2:
+            return weight
+        norms = sqrt((weight * weight).sum(range(weight.ndim - 1), keepdims=True))
+        is_long = (norms > self.max_norm) & (self.max_norm > 0)
+        return weight * where(is_long, self.max_norm / norms, 1.0)
+
+
+class SGD(Rule):
     """v = momentum * v + g; w = w - lr * v. Nesterov's form is from Sutskever et al., 2013."""
 
     momentum = Setting(below=1)
@@ -23,11 +43,13 @@ class SGD(Optimizer):
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
+        *,
+        max_norm: float | None = None,
     ) -> None:
         check_numbers(1, dampening=dampening)
         if nesterov and (not momentum or dampening):
             raise InputError("Nesterov's method needs momentum above 0 and no dampening")
-        super().__init__(parameters, lr, weight_decay)
+        super().__init__(parameters, lr, weight_decay, max_norm)
         self.momentum, self.dampening, self.nesterov = momentum, dampening, nesterov
         if momentum:
             self.slot("velocity")
@@ -43,10 +65,40 @@ class SGD(Optimizer):
                 faster = self.momentum * velocity + (undamped * grad if self.dampening else grad)
                 yield velocity, faster
                 grad = grad + self.momentum * faster if self.nesterov else faster
-            yield weight, weight - self.lr * grad
+            yield weight, self.limited(weight - self.lr * grad)
 
 
-class Adam(Optimizer):
+class Momentum(Rule):
+    """Momentum as it is taught: v = momentum * v - lr * g; w = w + v (Polyak, 1964).
+
+    It equals SGD until the rate changes: here a new rate applies only to new gradients.
+    """
+
+    momentum = Setting(below=1)
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float = 1e-3,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        *,
+        max_norm: float | None = None,
+    ) -> None:
+        super().__init__(parameters, lr, weight_decay, max_norm)
+        self.momentum = momentum
+        self.slot("velocity")
+
+    def updates(self, grads: Sequence[Tensor]) -> Updates:
+        for weight, grad, velocity in zip(self.parameters, grads, self.slot("velocity")):
+            if "weight_decay" in self.in_use:
+                grad = grad + self.weight_decay * weight
+            faster = self.momentum * velocity - self.lr * grad
+            yield velocity, faster
+            yield weight, self.limited(weight + faster)
+
+
+class Adam(Rule):
     """Kingma and Ba, 2015. Weight decay is added to the gradient."""
 
     beta1 = Setting(below=1)
@@ -60,8 +112,10 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        *,
+        max_norm: float | None = None,
     ) -> None:
-        super().__init__(parameters, lr, weight_decay)
+        super().__init__(parameters, lr, weight_decay, max_norm)
         self.betas, self.eps = betas, eps
         self.slot("mean")
         self.slot("square")
@@ -93,7 +147,8 @@ class Adam(Optimizer):
             new_square = square + rate2 * (grad * grad - square)
             yield mean, new_mean
             yield square, new_square
-            yield weight, start - step * new_mean / (sqrt(new_square) * unbias + self.eps)
+            moved = start - step * new_mean / (sqrt(new_square) * unbias + self.eps)
+            yield weight, self.limited(moved)
 
 
 class AdamW(Adam):
@@ -106,8 +161,10 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        *,
+        max_norm: float | None = None,
     ) -> None:
-        super().__init__(parameters, lr, betas, eps, weight_decay)
+        super().__init__(parameters, lr, betas, eps, weight_decay, max_norm=max_norm)
 
     def decayed(self, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         return weight - weight * self.lr * self.weight_decay, grad

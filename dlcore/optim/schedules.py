@@ -53,3 +53,10 @@ def step_decay(lr: float, step_size: int, gamma: float = 0.1) -> Schedule:
     check_counts(step_size=step_size)
     check_numbers(lr=lr, gamma=gamma)
     return lambda step: lr * gamma ** (step // step_size)
+
+
+def linear(start: float, end: float, steps: int) -> Schedule:
+    """A straight line that then stays at `end`, as for annealing `opt.momentum`."""
+    check_counts(steps=steps)
+    check_numbers(start=start, end=end)
+    return lambda step: end if step >= steps else start + (end - start) * step / steps

@@ -39,6 +39,8 @@ def _describe(layer: Any, seen: set[int]) -> dict[str, Any]:
         raise NotDescribable
     if isinstance(layer, nn.Sequential):
         return {"layer": name, "layers": [_describe(inner, seen) for inner in layer.layers]}
+    if isinstance(layer, nn.Ensemble):
+        return {"layer": name, "layers": [_describe(inner, seen) for inner in layer.members]}
     tensors = set(map(id, layer.state().values()))
     if tensors & seen:  # shared weights would come back as separate ones
         raise NotDescribable
@@ -83,8 +85,8 @@ def _build(description: dict[str, Any], blanks: Blanks) -> nn.Module:
     if description["layer"] not in LAYERS:
         raise ValueError(f"this version has no layer {description['layer']!r}")
     layer = LAYERS[description["layer"]]
-    if layer is nn.Sequential:
-        return nn.Sequential(*(_build(inner, blanks) for inner in description["layers"]))
+    if layer in (nn.Sequential, nn.Ensemble):
+        return layer(*(_build(inner, blanks) for inner in description["layers"]))
     settings = description["settings"]
-    blanks.spend(max(settings.get("num_features", 0), 0))  # batch norm draws no weights
+    blanks.spend(max(settings.get("num_features", 0), 0))  # such layers draw no weights
     return layer(**{k: tuple(v) if isinstance(v, list) else v for k, v in settings.items()})

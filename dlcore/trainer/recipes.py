@@ -21,7 +21,9 @@ LARGE = {
 RECIPES: dict[str, dict[str, Any]] = {
     "mlp": DIGITS,
     "lenet5": {**DIGITS, "lr": 0.015},
+    "lenet5-1998": {**DIGITS, "lr": 0.003},
     "lenet-caffe": DIGITS,
+    "ciresan": {**DIGITS, "lr": 0.003, "elastic": 36.0, "rotate": 15.0, "zoom": 0.15},
     "alexnet": LARGE,
     "alexnet-2012": {**LARGE, "color_noise": 0.1},
     "zfnet": LARGE,
@@ -47,10 +49,11 @@ def settings_for(options: dict[str, Any], recipe_name: str | None, is_photos: bo
 
 def make_optimizer(parameters: list[Tensor], settings: Settings) -> optim.Optimizer:
     lr, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
+    limits: dict[str, Any] = {"weight_decay": decay, "max_norm": settings.max_norm}
     if settings.optimizer == "sgd":
-        return optim.SGD(parameters, lr, momentum, weight_decay=decay, nesterov=momentum > 0)
+        return optim.SGD(parameters, lr, momentum, nesterov=momentum > 0, **limits)
     rule = optim.AdamW if settings.optimizer == "adamw" else optim.Adam
-    return rule(parameters, lr, (momentum, 0.999), weight_decay=decay)
+    return rule(parameters, lr, (momentum, 0.999), **limits)
 
 
 def make_schedule(settings: Settings, steps: int) -> optim.Schedule:

@@ -28,7 +28,7 @@ class Basics:
     """All settings but those of augmentation."""
 
     model: str = "lenet5"
-    """mlp, lenet5, lenet-caffe or alexnet."""
+    """mlp, lenet5, lenet5-1998, lenet-caffe, ciresan, alexnet, alexnet-2012 or zfnet."""
     data: str = "mnist-sample"
     """A data set's name or path."""
     classes: int | str | None = None
@@ -60,6 +60,8 @@ class Basics:
     """The share of each target that is spread over all classes."""
     clip_norm: float | None = None
     """Limit the joint norm of the gradients."""
+    max_norm: float | None = None
+    """Limit the length of each unit's incoming weights."""
     early_stopping: int | None = None
     """Stop after this many epochs with no lower validation loss, and keep the best weights."""
     seed: int = 0
@@ -105,7 +107,7 @@ LIMITS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     ("1 or more", lambda x: x >= 1, ("epochs", "batch_size", "accumulate", "early_stopping")),
     ("1 or more", lambda x: x >= 1, ("classes", "per_class", "threads")),
     ("from 1 to 8192", lambda x: 1 <= x <= 8192, ("image_size",)),
-    ("above 0", lambda x: x > 0, ("clip_norm", "elastic_blur")),
+    ("above 0", lambda x: x > 0, ("clip_norm", "max_norm", "elastic_blur")),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, ("crop",)),
     ("at least 0 and below 1", lambda x: 0 <= x < 1, ("momentum", "warmup", "label_smoothing")),
     ("a share, at least 0 and below 1", lambda x: 0 <= x < 1, ("shift", "zoom")),
