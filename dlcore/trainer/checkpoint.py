@@ -19,6 +19,7 @@ from dlcore.trainer import tensorfile
 from dlcore.trainer.modelfile import TRAINING, about_model, on_host, restore
 from dlcore.trainer.settings import Settings, lasting
 
+Arrays = dict[str, np.ndarray]
 BEST = "best/"
 # A resumed run may change these. Those that choose the data are held to its fingerprint instead.
 FREE = ("device", "threads", "precision", "checkpoint_minutes", "data", "classes", "per_class")
@@ -32,7 +33,7 @@ class Progress:
     batches: int = 0  # done in the next epoch
     seconds: float = 0.0  # that they took
     best_epoch: int = 0  # for early stopping
-    best_weights: dict[str, np.ndarray] = field(default_factory=dict)
+    best_weights: Arrays = field(default_factory=dict)
 
 
 def _digest(value: Any) -> str:
@@ -67,9 +68,9 @@ class Checkpoints:
             },
         }
 
-    def save(self, state: dict[str, Tensor], progress: Progress) -> None:
+    def save(self, weights: Arrays, state: dict[str, Tensor], progress: Progress) -> None:
         best = {TRAINING + BEST + name: array for name, array in progress.best_weights.items()}
-        arrays = on_host(self.model.state()) | on_host(state, TRAINING) | best
+        arrays = weights | on_host(state, TRAINING) | best
         counts = vars(dataclasses.replace(progress, best_weights={}))
         about = about_model(self.model) | {"run": self.run, "progress": counts}
         tensorfile.write(self.path, arrays, about)

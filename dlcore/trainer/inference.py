@@ -1,8 +1,10 @@
 """`dl.evaluate` and `dl.predict`."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,22 +13,19 @@ from dlcore import data, nn
 from dlcore.compiler import compile
 from dlcore.core import context
 from dlcore.core.errors import InputError
-from dlcore.core.tensor import Tensor
+from dlcore.core.spec import FLOAT32
+from dlcore.core.tensor import Tensor, stored
 from dlcore.data.arrays import array_part
 from dlcore.data.augment import TEN_VIEWS, Pipeline, Preprocessing, View
 from dlcore.data.batches import Batches, plan_batches, unmarked
 from dlcore.data.dataset import Pixels
 from dlcore.nn.linear import check_counts
+from dlcore.ops.pointwise import arange, exp, isfinite, log, maximum, where
+from dlcore.ops.reduce import log_softmax
 from dlcore.trainer import adapt
 from dlcore.trainer.modelfile import AnyPath, checked_model, load
 
-BATCHES_PER_READ = 32  # the host waits for the device only this often
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        shifted = logits - logits.max(axis=1, keepdims=True)
-        return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+BATCHES_PER_READ = 32  # in predicting, the host waits for the device only this often
 
 
 class Predictor:
@@ -42,53 +41,73 @@ class Predictor:
         ten_crop: bool,
     ) -> None:
         adapt.check_scale(wanted, pixels)
-        self.classes = classes  # further outputs have no name, and are passed over
         self.batches = batches = Batches(pixels, batch_size)
-        pipeline = Pipeline(pixels, wanted)
+        self.plan = plan_batches(np.arange(len(pixels)), batch_size)
+        self.sums = {name: stored(0, FLOAT32) for name in ("loss", "top1", "top5")}
+        pipeline, sums = Pipeline(pixels, wanted), self.sums
         # As arrays, so that all ten share one program.
         views = [tuple(np.array(x, np.float32) for x in view) for view in TEN_VIEWS]
-        self.views: list[Any] = views if ten_crop else [None]
 
-        def forward(rows: Tensor, view: View | None) -> Tensor:
-            return model(pipeline.plain(batches.table, unmarked(rows), view))
+        @compile
+        def one_view(rows: Tensor, view: View | None = None) -> Tensor:
+            logits = model(pipeline.plain(batches.table, unmarked(rows), view))
+            return log_softmax(logits[:, :classes])  # further outputs have no name
 
-        self.forward = compile(forward)
+        @compile
+        def tally(logs: Tensor, labels: Tensor) -> None:
+            for name, each in _scores(logs, labels).items():
+                sums[name].assign(sums[name] + where(labels >= 0, each, 0).sum())
 
-    def log_probabilities(
-        self, after_batch: Callable[[], None] = lambda: None
-    ) -> Iterator[tuple[slice, np.ndarray]]:
-        """(some samples, their log-probabilities), in order."""
-        count, size = len(self.batches.pixels), self.batches.size
-        plan = plan_batches(np.arange(count), size)
-        start, pending = 0, []
-        for done, (rows, _) in enumerate(self.batches.over(plan), 1):
+        def ten_views(rows: np.ndarray) -> Tensor:
+            return mean([one_view(rows, view) for view in views])
+
+        def score_batch(rows: np.ndarray, labels: np.ndarray) -> None:
+            tally(forward(rows), labels)
+
+        mean, forward = compile(_log_of_mean), ten_views if ten_crop else one_view
+        self._log_probabilities = forward
+        self._score_batch = score_batch if ten_crop else compile(score_batch)
+
+    def probabilities(self) -> np.ndarray:
+        """(images, classes)"""
+        read: list[np.ndarray] = []
+        pending = []
+        for done, (rows, _) in enumerate(self.batches.over(self.plan), 1):
             with context.inference():
-                pending.append([self.forward(rows, view) for view in self.views])
-            after_batch()
-            if len(pending) == BATCHES_PER_READ or done == len(plan):
-                stop = min(done * size, count)
-                yield slice(start, stop), self._read(pending)[: stop - start]
-                start, pending = stop, []
-
-    def _read(self, batches: list[list[Tensor]]) -> np.ndarray:
-        """The log of the views' mean probabilities."""
-        views = [np.concatenate([logits.numpy() for logits in view]) for view in zip(*batches)]
-        logs = [_log_softmax(logits[:, : self.classes]) for logits in views]
-        with np.errstate(invalid="ignore"):
-            return np.logaddexp.reduce(logs) - np.float32(np.log(len(logs)))
+                pending.append(self._log_probabilities(rows))
+            if len(pending) == BATCHES_PER_READ or done == len(self.plan):
+                read += [np.exp(logs.numpy()) for logs in pending]
+                pending = []
+        return np.concatenate(read)[: len(self.batches.pixels)]
 
     def score(
         self, labels: np.ndarray, after_batch: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
-        sums = np.zeros(3)
-        for samples, logs in self.log_probabilities(after_batch):
-            truth = labels[samples, None]
-            own = np.take_along_axis(logs, truth, axis=1)
-            # Ties go to the first class, as in `predict`. A NaN is never right.
-            ahead = (logs > own) | ((logs == own) & (np.arange(self.classes) < truth))
-            ranks = np.where(np.isnan(own[:, 0]), np.inf, ahead.sum(axis=1))
-            sums += -own.sum(dtype=np.float64), (ranks < 1).sum(), (ranks < 5).sum()
-        return dict(zip(("loss", "top1", "top5"), (sums / len(labels)).tolist()))
+        """The mean loss and accuracies, which are added up on the device and read once."""
+        for total in self.sums.values():
+            total.assign(0.0)
+        for rows, samples in self.batches.over(self.plan):
+            with context.inference():
+                self._score_batch(rows, np.where(samples < 0, -1, labels[samples]))
+            after_batch()
+        return {name: float(total) / len(labels) for name, total in self.sums.items()}
+
+
+def _log_of_mean(logs: list[Tensor]) -> Tensor:
+    """Of probabilities, given their logarithms."""
+    top = reduce(maximum, logs)
+    top = where(isfinite(top), top, 0)
+    return top + log(reduce(add, (exp(each - top) for each in logs)) / len(logs))
+
+
+def _scores(logs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Of each sample. Ties go to the first class, as in `predict`, and a NaN is never right."""
+    classes, truth = arange(logs.shape[1]), labels[:, None]
+    own = where(classes == truth, logs, 0).sum(1, keepdims=True)
+    is_ahead = (logs > own) | ((logs == own) & (classes < truth))
+    ahead = where(own == own, is_ahead.astype(FLOAT32), np.inf).sum(1)
+    hits = {f"top{k}": (ahead < k).astype(FLOAT32) for k in (1, 5)}
+    return {"loss": -own[:, 0], **hits}
 
 
 def as_model(model: nn.Module | AnyPath) -> nn.Module:
@@ -160,9 +179,7 @@ def predict(
     """Classify image files, folders of them, an array of images or a Split."""
     model, split = as_model(model), _as_split(inputs)
     predictor, names = _predictor(model, split, [], batch_size, ten_crop)
-    probabilities = np.empty((len(split), len(names)), np.float32)
-    for samples, logs in predictor.log_probabilities():
-        probabilities[samples] = np.exp(logs)
+    probabilities = predictor.probabilities()
     if len(bad := np.flatnonzero(np.isnan(probabilities).any(axis=1))):
         raise InputError(f"the model gives NaN for {split.names[bad[0]]}: check its weights")
     labels = [names[best] for best in probabilities.argmax(axis=1).tolist()]

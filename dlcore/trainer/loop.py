@@ -13,7 +13,7 @@ from dlcore import nn
 from dlcore.core.errors import DivergedError
 from dlcore.core.spec import ceil_div
 from dlcore.trainer import tensorfile
-from dlcore.trainer.checkpoint import Checkpoints, Progress
+from dlcore.trainer.checkpoint import Arrays, Checkpoints, Progress
 from dlcore.trainer.display import Display
 from dlcore.trainer.folder import RunFolder
 from dlcore.trainer.inference import Predictor
@@ -69,7 +69,7 @@ class Loop:
         with self.signals:
             try:
                 if self.progress.history:
-                    self._publish()  # a kill may have come just after the checkpoint
+                    self._publish(self._weights())  # a kill may have come just after the checkpoint
                 while not self._is_over() and not self.signals.caught:
                     self._run_epoch()
             except Stop:
@@ -94,8 +94,9 @@ class Loop:
         try:
             self._train(plan)
             line = {"epoch": self.epoch, "train_loss": float(self.stepper.loss_sum) / self.count}
-            self._check_weights()
             line |= self._validate()
+            # Reading them stalls a GPU, and the next step's loss would show a fault anyway.
+            weights = self._weights() if self.folder or self.epoch == self.settings.epochs else {}
         except DivergedError:
             raise self._diverged(plan) from None
         line["images_per_second"] = self.count / progress.seconds
@@ -104,8 +105,8 @@ class Loop:
         progress.history.append(line)
         progress.batches, progress.seconds = 0, 0.0
         self._note_best()
-        self._save()
-        self._publish()
+        self._save(weights)
+        self._publish(weights)
         self.display.close_bar()
         self.display.epoch(line, self.settings.epochs)
 
@@ -138,8 +139,7 @@ class Loop:
         """Between updates: save if it is time, and stop if asked to."""
         if self._is_save_due():
             stopping = self.signals.caught
-            self._check_weights()
-            self._save()
+            self._save(self._weights())
             if stopping:
                 raise Stop
 
@@ -154,10 +154,12 @@ class Loop:
 
     # Divergence
 
-    def _check_weights(self) -> None:
-        """A finite loss can still have an infinite gradient. Such weights must not be saved."""
-        if not all(np.isfinite(array).all() for array in on_host(self.model.state()).values()):
+    def _weights(self) -> Arrays:
+        """Checked, since a finite loss can still have an infinite gradient."""
+        weights = on_host(self.model.state())
+        if not all(np.isfinite(array).all() for array in weights.values()):
             raise DivergedError
+        return weights
 
     def _diverged(self, plan: np.ndarray) -> DivergedError:
         kept = self.folder and self.folder.checkpoint.exists() and self.folder.checkpoint
@@ -185,13 +187,13 @@ class Loop:
 
     # Files. The checkpoint goes first, since the others can be written again from it.
 
-    def _save(self) -> None:
+    def _save(self, weights: Arrays) -> None:
         if self.checkpoints:
-            self.checkpoints.save(self.stepper.state(), self.progress)
+            self.checkpoints.save(weights, self.stepper.state(), self.progress)
         self.saved_at = time.monotonic()
 
-    def _publish(self) -> None:
+    def _publish(self, weights: Arrays) -> None:
         if self.folder and self.progress.batches == 0:
-            weights = self.progress.best_weights or on_host(self.model.state())
+            weights = self.progress.best_weights or weights
             tensorfile.write(self.folder.model, weights, about_model(self.model))
             self.folder.write_metrics(self.progress.history)
