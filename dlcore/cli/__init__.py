@@ -1,5 +1,6 @@
 """The `dlcore` command."""
 
+import io
 import os
 import signal
 import sys
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name not in COMMANDS:
         print(f"error: there is no command {name!r}\n{_usage()}", file=sys.stderr)
         return 2
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would redirect in a code page
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         status = COMMANDS[name](rest)
         sys.stdout.flush()

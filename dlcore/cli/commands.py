@@ -1,6 +1,6 @@
 """Each command takes its arguments and returns an exit status."""
 
-import csv
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from dlcore.trainer.recipes import settings_for
 from dlcore.trainer.settings import Device, Settings
 
 Flags = TypeVar("Flags")
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # with the full-width forms
 
 
 def _parse(command: str, flags: type[Flags], arguments: list[str], **options: Any) -> Flags:
@@ -82,9 +82,12 @@ class Evaluate(Inference):
 
 
 def as_text(name: str) -> str:
-    """A CSV cell that no spreadsheet takes for a formula."""
-    is_formula = name.startswith(FORMULA_STARTS) or name.lstrip().startswith(FORMULA_STARTS)
-    return ("'" * is_formula + name).encode(errors="backslashreplace").decode()
+    """A CSV cell that no spreadsheet takes for a formula.
+
+    The csv module would not quote a semicolon, tab or lone carriage return, which start new cells.
+    """
+    cell = "'" + name if FORMULA.match(name) else name
+    return '"' + cell.replace('"', '""') + '"' if re.search(r'[,;"\t\r\n]', cell) else cell
 
 
 def predict(arguments: list[str]) -> int:
@@ -96,10 +99,9 @@ def predict(arguments: list[str]) -> int:
     found = inference.predict(
         flags.model, flags.inputs, batch_size=flags.batch_size, ten_crop=flags.ten_crop
     )
-    best = [f"{value:.4f}" for value in found.probabilities.max(axis=1).tolist()]
-    table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(["path", "label", "probability"])
-    table.writerows(zip(map(as_text, found.names), map(as_text, found.labels), best))
+    print("path,label,probability")
+    for name, label, best in zip(found.names, found.labels, found.probabilities.max(axis=1)):
+        print(f"{as_text(name)},{as_text(label)},{best:.4f}")
     Display(verbose=True).warn(found.notes)
     return 0
 

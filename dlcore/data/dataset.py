@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from dlcore.core.errors import InputError
+from dlcore.data.naming import some
 
 
 class Pixels(Protocol):
@@ -133,7 +134,11 @@ class Dataset:
     @property
     def notes(self) -> list[str]:
         """Lines to show the user, such as the files that were left out."""
-        return list(dict.fromkeys(self.remarks + self.train.notes + self.val.notes))
+        assert self.train.labels is not None
+        counts = np.bincount(self.train.labels, minlength=len(self.classes))
+        lacking = [name for name, count in zip(self.classes, counts) if not count]
+        unseen = [f"no training image is left of the class {some(lacking)}"] if lacking else []
+        return list(dict.fromkeys(self.remarks + self.train.notes + self.val.notes + unseen))
 
     def __repr__(self) -> str:
         return f"<Dataset {self.description}>"

@@ -165,6 +165,9 @@ def _by_folder(folder: Path, images: list[str], tops: list[str], classes: set[st
     rows = [row for row, top in enumerate(tops) if top in classes]
     labels = np.array([spelled[tops[row]] for row in rows])
     found = Found({None: Part(FileSplit(images, folder).subset(rows), labels)})
+    filled = set(tops)
+    if empty := [f"{path.name}/" for path in folders_in(folder) if path.name not in filled]:
+        found.remarks.append(f"{folder}: no images in {some(empty)}, so no such class")
     if loose := [path for path, top in zip(images, tops) if top not in classes]:
         found.remarks.append(f"left out {len(loose):,} images in no class folder: {some(loose)}")
     return found

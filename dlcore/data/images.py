@@ -51,6 +51,11 @@ def read_image(path: str | Path) -> np.ndarray:
     return np.array(_decode(path, 3))
 
 
+def pillow_pixels(image: "Image") -> np.ndarray:
+    """As `read_image`, for an image that Pillow has opened."""
+    return np.array(_upright(_to_8_bits(image, "RGB"), image))
+
+
 def fit_image(path: str | Path, size: tuple[int, int], channels: int) -> np.ndarray:
     """(height, width, channels) as training sees it: scaled to cover `size` and centre-cropped."""
     check_format(size, channels)

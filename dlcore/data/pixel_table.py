@@ -109,6 +109,10 @@ def _named_columns(header: list[str]) -> tuple[int | None, list[int]]:
     usual = statistics.mode(stems.values()) if stems else None
     alike = [column for column, stem in stems.items() if stem == usual]
     pixels = alike if len(alike) > len(stems) / 2 else list(stems)
+    # By their numbers, as a program may have sorted them by name: pixel1, pixel10, pixel100.
+    numbered = [re.fullmatch(r"\D*(\d{1,9})\D*", header[column]) for column in pixels]
+    if pixels == alike and all(numbered):
+        pixels = [column for _, column in sorted(zip((int(m[1]) for m in numbered if m), pixels))]
     others = sorted(stems.keys() - set(pixels))
     if label is None and len(others) == 1:
         return others[0], pixels
@@ -138,7 +142,7 @@ def _data_lines(path: Path, layout: Layout) -> Iterator[tuple[int, str]]:
             cells = _cells(line, separator)
             if len(cells) < MIN_PIXELS and not any(map(NUMBER.fullmatch, cells)):
                 continue  # a comment
-            if not max(layout.pixels[-1], layout.label or 0) < len(cells) <= layout.width:
+            if not max(*layout.pixels, layout.label or 0) < len(cells) <= layout.width:
                 raise InputError(
                     f"{path}, line {number} has {len(cells)} cells where the table has "
                     f"{layout.width} columns; complete or remove it"

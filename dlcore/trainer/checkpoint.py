@@ -99,9 +99,8 @@ class Checkpoints:
             changes = changes[:1]  # the rest follow from its recipe
         elif old["data"] != new["data"]:
             before, now = old["data_in_words"], new["data_in_words"]
-            how = (
-                f"was {before}, and is now {now}" if before != now else "has other images or labels"
-            )
+            same_counts = before.rpartition(": ")[2] == now.rpartition(": ")[2]
+            how = "has other images or labels" if same_counts else f"was {before}, and is now {now}"
             changes.insert(0, f"the data set {how}")
         elif old["layers"] != new["layers"]:
             changes.append("the model has other layers")

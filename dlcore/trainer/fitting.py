@@ -102,8 +102,11 @@ def _gather(given: dict[str, Any], is_named: bool, always_keep: bool) -> dict[st
         raise InputError("resume needs the run's folder: pass out=FOLDER")
     if (out := options.get("out") or latest_run(options.get("model"))) is None:
         return options
-    config = RunFolder(out).config
-    earlier = read_toml(config) if config.exists() else {}
+    folder = RunFolder(out)
+    earlier = read_toml(folder.config) if folder.config.exists() else {}
+    listed = earlier.get("classes")
+    if isinstance(listed, str) and not Path(listed).exists() and folder.classes.exists():
+        earlier["classes"] = str(folder.classes)
     is_same_model = options.get("model", earlier.get("model")) == earlier.get("model")
     return (earlier if is_same_model else {}) | options | {"out": out}
 
@@ -254,15 +257,13 @@ class Run:
         say("model", f"{settings.model}: {weights:,} parameters, on {shape} images")
         say("data", self.dataset.description)
         if "holdout" in loop.validators:
-            say(
-                "", f"early stopping watches {len(loop.validators['holdout'][1]):,} training images"
-            )
+            _, labels = loop.validators["holdout"]
+            say("", f"early stopping watches {len(labels):,} training images")
         say("device", backends.describe_device())
         why = ", the fastest that this device has" * (settings.precision == "fastest")
         say("precision", context.backend().precision + why)
-        batch = f"batch {settings.batch_size}" + f" x {settings.accumulate}" * (
-            settings.accumulate > 1
-        )
+        times = f" x {settings.accumulate}" if settings.accumulate > 1 else ""
+        batch = f"batch {settings.batch_size}{times}"
         changes = [name if x is True else f"{name} {x:g}" for name, x in settings.in_use().items()]
         rate = f"{settings.optimizer}, {settings.schedule} lr {settings.lr:g}"
         say("recipe", ", ".join([rate, batch, *changes, f"seed {settings.seed}"]))

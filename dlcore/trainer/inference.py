@@ -1,5 +1,6 @@
 """`dl.evaluate` and `dl.predict`."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +20,7 @@ from dlcore.data.arrays import array_part
 from dlcore.data.augment import TEN_VIEWS, Pipeline, Preprocessing, View
 from dlcore.data.batches import Batches, plan_batches, unmarked
 from dlcore.data.dataset import Pixels
+from dlcore.data.images import pillow_pixels
 from dlcore.nn.linear import check_counts
 from dlcore.ops.pointwise import arange, exp, isfinite, log, maximum, where
 from dlcore.ops.reduce import log_softmax
@@ -122,9 +124,8 @@ def _predictor(
     known = adapt.preprocessing_of(model)
     wanted = known or adapt.first_preprocessing(model, adapt.look_at(split), None)
     outputs = adapt.count_outputs(model, wanted)
-    names = tuple(getattr(model, "class_names", ()))[:outputs] or adapt.name_outputs(
-        classes, outputs
-    )
+    names = tuple(getattr(model, "class_names", ()))[:outputs]
+    names = names or adapt.name_outputs(classes, outputs)
     pixels = split.pixels(wanted.decoded_size, wanted.channels)
     if not known:
         wanted = replace(wanted, float_range=(0, 1))  # nothing says what it takes: allow either
@@ -163,21 +164,43 @@ class Predictions(NamedTuple):
     notes: list[str]  # on files that could not be read
 
 
-def _as_split(inputs: Any) -> data.Split:
+def _as_split(inputs: Any, model: nn.Module) -> data.Split:
+    from PIL.Image import Image
+
     if isinstance(inputs, data.Split):
         return inputs
-    inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    if isinstance(inputs, list | tuple) and all(isinstance(x, str | os.PathLike) for x in inputs):
-        return data.load_inputs(inputs)
-    is_one_photo = getattr(inputs, "ndim", 0) == 3 and inputs.shape[2] == 3
-    return array_part(inputs[None] if is_one_photo else inputs, None, "images").split
+    if isinstance(inputs, data.Dataset):
+        raise InputError("predict takes one part of a data set: pass its .val or .train")
+    inputs = [inputs] if isinstance(inputs, str | os.PathLike | Image) else inputs
+    if isinstance(inputs, list | tuple):
+        if all(isinstance(x, str | os.PathLike) for x in inputs):
+            return data.load_inputs(inputs)
+        inputs = [pillow_pixels(x) if isinstance(x, Image) else x for x in inputs]
+    elif _is_one_image(getattr(inputs, "shape", ()), adapt.preprocessing_of(model)):
+        inputs = inputs[None]
+    return array_part(inputs, None, "images").split
+
+
+def _is_one_image(shape: tuple[int, ...], wanted: Preprocessing | None) -> bool:
+    """A matrix is either one grey image, or a flattened square image in each row."""
+    if len(shape) != 2:
+        return len(shape) == 3 and shape[2] <= 4
+    if math.isqrt(shape[1]) ** 2 != shape[1] or (wanted and shape == wanted.size):
+        return True
+    if wanted and shape[1] != math.prod(wanted.size):
+        raise InputError(
+            f"an array of shape {shape} may be one image or many flattened ones: reshape it to "
+            "(count, height, width)"
+        )
+    return False
 
 
 def predict(
     model: nn.Module | AnyPath, inputs: Any, *, batch_size: int = 128, ten_crop: bool = False
 ) -> Predictions:
-    """Classify image files, folders of them, an array of images or a Split."""
-    model, split = as_model(model), _as_split(inputs)
+    """Classify image files, folders of them, Pillow images, one array of images or a Split."""
+    model = as_model(model)
+    split = _as_split(inputs, model)
     predictor, names = _predictor(model, split, [], batch_size, ten_crop)
     probabilities = predictor.probabilities()
     if len(bad := np.flatnonzero(np.isnan(probabilities).any(axis=1))):

@@ -65,7 +65,8 @@ def test_litter_is_passed_over_and_any_letter_case_is_read(tmp_path):
     (tmp_path / "cat" / "loop").symlink_to(tmp_path)
     data = load(tmp_path)
     assert by_file(data, data.whole) == {"a.JPG": "cat", "b.Jpeg": "cat", "no extension": "dog"}
-    assert (data.classes, data.notes) == (["cat", "dog"], [])
+    assert data.classes == ["cat", "dog"]
+    assert data.notes == [f"{tmp_path}: no images in docs/, empty/, so no such class"]
 
 
 def test_linked_class_folders_are_followed(tmp_path):
@@ -243,3 +244,11 @@ def test_inputs_that_cannot_be_predicted(tmp_path):
     for name, message in {"gone": "no file", "bare": "no images", "empty.png": "is empty"}.items():
         with pytest.raises(dl.InputError, match=message):
             load_inputs([tmp_path / name])
+
+
+def test_a_class_without_images_is_named(tmp_path):
+    class_folders(tmp_path)
+    (tmp_path / "eel").mkdir()
+    write(tmp_path / "fox/1.jpg", b"")
+    notes = "\n".join(load(tmp_path).notes)
+    assert "no images in eel/" in notes and "left of the class fox" in notes

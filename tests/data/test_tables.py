@@ -89,8 +89,9 @@ def test_pixels_however_the_table_is_saved(tmp_path, content):
         table([[f"{value:.18e}" for value in row] for row in ROWS]),
         table([[f"{value},0" for value in row] for row in ROWS], ";"),
         table([["label", *COLUMNS], *ROWS[:2], ["label", *COLUMNS], *ROWS[2:]]),
+        table(zip(*sorted(zip(["label", *COLUMNS], *ROWS)))),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_pixels_as_programs_write_them(tmp_path, content):
     assert_digits(load(write(tmp_path / "digits.csv", content)))

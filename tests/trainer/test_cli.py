@@ -11,6 +11,7 @@ import pytest
 
 import dlcore as dl
 from dlcore.cli import main
+from dlcore.cli.commands import as_text
 from tests.trainer.helpers import ROOT, after_batches, metrics, photo_folder, untimed
 
 QUICK = ["--model", "mlp", "--per-class", "13", "--epochs", "2", "--device", "numpy"]
@@ -129,3 +130,34 @@ def test_the_model_file_alone_predicts_and_evaluates(run, tmp_path):
     assert "empty.png" in errors
     output = run("evaluate", "m.safetensors", photos, "--device", "numpy")[1]
     assert "all 19 images" in output and "top1      100.00%" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        ("7", "7"),
+        (" =1", "' =1"),
+        ("\uff1d1", "'\uff1d1"),
+        ("a\r=1", '"a\r=1"'),
+        ("a;=1", '"a;=1"'),
+        ('-"a"', '"\'-""a"""'),
+    ],
+)
+def test_no_name_becomes_a_formula_or_starts_another_cell(name, cell):
+    assert as_text(name) == cell
+
+
+def test_output_is_utf8_whatever_the_locale(run, tmp_path, monkeypatch):
+    photo_folder(tmp_path / "photos", names=("\u732b", "b"))
+    run("train", *QUICK, "--data", "photos", "--out", "run")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["predict", "run", "photos", "--device", "numpy"]) == 0
+    assert "\u732b" in sys.stdout.buffer.getvalue().decode()
+
+
+def test_a_run_resumes_on_its_own_list_of_classes(run):
+    Path("mine.txt").write_text("7\n3\n")
+    run("train", *QUICK, "--classes", "mine.txt")
+    Path("mine.txt").unlink()
+    status, output, _ = run("train", "--resume")
+    assert status == 0 and "in 2 classes" in output

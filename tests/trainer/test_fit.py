@@ -258,3 +258,26 @@ def test_out_of_memory_suggests_a_batch_size_and_frees_the_run(reference, tmp_pa
 @pytest.mark.parametrize("options", [{}, {"batch_size": 16}])
 def test_the_default_recipe_survives_a_short_run(options):
     assert dl.fit("lenet5", "mnist-sample", epochs=1, verbose=False, **options)[0]["val_top1"] > 0.9
+
+
+def test_one_image_gets_one_prediction_in_any_form(reference):
+    images, labels = bars(12)
+    images = np.tile(images, (1, 2, 2, 1))[:, :, :16]
+    model = fit("mlp", (images, labels), image_size=16).model
+    wanted = dl.predict(model, images).probabilities
+    grey = images[0, ..., 0]
+    for one in (grey, images[0], dl.tensor(grey), Image.fromarray(grey).convert("RGBA")):
+        np.testing.assert_allclose(dl.predict(model, one).probabilities, wanted[:1], atol=1e-4)
+    np.testing.assert_allclose(dl.predict(model, images.reshape(12, -1)).probabilities, wanted)
+    with pytest.raises(dl.InputError, match="one image or many"):
+        dl.predict(model, np.zeros((64, 64), np.uint8))
+
+
+def test_scores_count_no_nan_as_right_and_survive_a_probability_of_zero(host_device):
+    model, data = small_model(), (np.zeros((5, 8, 10), np.uint8), np.array([0, 0, 0, 0, 2]))
+    model[4].bias.assign(np.array([0, -np.inf, 0], np.float32))
+    for ten_crop in (False, True):
+        scores = dl.evaluate(model, data, batch_size=3, ten_crop=ten_crop)
+        assert scores == pytest.approx({"loss": np.log(2), "top1": 0.8, "top5": 1, "count": 5})
+    model[4].bias.assign(np.full(3, np.nan, np.float32))
+    assert dl.evaluate(model, data, batch_size=3)["top5"] == 0
