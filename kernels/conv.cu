@@ -80,19 +80,36 @@ DEV void sum_over_depth(Sums& sums, CopyA& a, CopyB& b, u32 first, int steps, u3
     end(step, stages + step * STAGE);
   }
   u32 reading = 0, filling = AHEAD * STAGE;
+  const auto await_tiles = [&] {
+    if constexpr (ASYNC) wait_for_copies<AHEAD - 1>();
+    __syncthreads();  // the next step's tiles have arrived, and this step's are free
+  };
+
+  constexpr int SLICES = J::TILE_DEPTH / Sums::STEP, SETS = Sums::SETS;
+  typename Sums::Fragments fragments[SETS];
+  await_tiles();
+  if constexpr (SETS == 2) Sums::fetch(fragments[0], stages, row, column, 0);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    if constexpr (ASYNC) wait_for_copies<AHEAD - 1>();
-    __syncthreads();  // this step's tiles have arrived, and the last step's are free
-    const char* tiles = stages + reading;
-    UNROLL for (int depth = 0; depth < J::TILE_DEPTH; depth += Sums::STEP) {
-      sums.add(tiles, tiles + TileA::BYTES, row, column, depth);
+    UNROLL for (int slice = 0; slice < SLICES; ++slice) {
+      const int next = (slice + 1) % SLICES;
+      if constexpr (SETS == 1) {
+        Sums::fetch(fragments[0], stages + reading, row, column, slice * Sums::STEP);
+        sums.add(fragments[0]);
+      }
+      if (next == 0) {
+        end(step + AHEAD, stages + filling);
+        await_tiles();
+        filling = reading;
+        reading = reading == AHEAD * STAGE ? 0 : reading + STAGE;
+      }
+      if constexpr (SETS == 2) {  // the very last fetch is of stale tiles, and is never used
+        Sums::fetch(fragments[next % 2], stages + reading, row, column, next * Sums::STEP);
+        sums.add(fragments[slice % 2]);
+      }
       // Here the address arithmetic overlaps multiplications that are already under way.
-      if (depth == 0) begin(step + AHEAD, stages + filling);
+      if (slice == 0) begin(step + AHEAD, stages + filling);
     }
-    end(step + AHEAD, stages + filling);
-    filling = reading;
-    reading = reading == AHEAD * STAGE ? 0 : reading + STAGE;
   }
   __syncthreads();  // the stages are free to hold the slabs
 }

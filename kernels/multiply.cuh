@@ -1,8 +1,9 @@
 // A warp's share of a product: ROWS x COLUMNS sums in registers, fed from tiles in shared memory.
 //
 // Both kinds add the terms of a sum in the order of the depth, whatever the sizes of the tiles.
-// `add` takes STEP of the depth. `spill` writes one slab of SLAB rows to shared memory as floats,
-// with PITCH between rows. Lane 4 * g + t of the warp is called (g, t).
+// `fetch` reads STEP of the depth into registers, and `add` multiplies it. `spill` writes one slab
+// of SLAB rows to shared memory as floats, with PITCH between rows. Lane 4 * g + t of the warp is
+// called (g, t).
 #include "tile.cuh"
 
 DEV u32 lane_g() { return threadIdx.x % WARP / 4; }
@@ -43,14 +44,23 @@ class PlainSums {
 
  public:
   static constexpr int STEP = 4, SLAB = smaller(ROWS, 32), PITCH = COLUMNS + 4;
+  static constexpr int SETS = 1;  // of fragments; a second would not fit in the registers
 
-  DEV void add(const char* tile_a, const char* tile_b, u32 row, u32 column, int depth) {
+  struct Fragments {
     float a[DOWN][4], b[ACROSS][4];
-    read<TileA, 8>(a, tile_a, row, lane_g(), depth);
-    read<TileB, 4>(b, tile_b, column, lane_t(), depth);
+  };
+
+  static DEV void fetch(Fragments& out, const char* tiles, u32 row, u32 column, int depth) {
+    read<TileA, 8>(out.a, tiles, row, lane_g(), depth);
+    read<TileB, 4>(out.b, tiles + TileA::BYTES, column, lane_t(), depth);
+  }
+
+  DEV void add(const Fragments& in) {
     UNROLL for (int k = 0; k < 4; ++k) {
       UNROLL for (int i = 0; i < DOWN; ++i) {
-        UNROLL for (int j = 0; j < ACROSS; ++j) sums[i][j] = fmaf(a[i][k], b[j][k], sums[i][j]);
+        UNROLL for (int j = 0; j < ACROSS; ++j) {
+          sums[i][j] = fmaf(in.a[i][k], in.b[j][k], sums[i][j]);
+        }
       }
     }
   }
@@ -88,19 +98,22 @@ class TensorSums {
   static constexpr int HALF_STEP = 16 / sizeof(Element);
   float sums[DOWN][ACROSS][4] = {};
 
-  // Quarter q of `out` is 8 rows from `first + q % 2 * SECOND`, by half q / 2 of the step.
-  template <class Tile, int SECOND>
+  // The quarters of `out` are the 8 rows from `first` and from `first + SECOND`, by the two halves
+  // of the step. `mma` needs each operand in neighbouring registers, so for A the rows change
+  // first, and for B the halves. Any other order costs two moves for each `mma`.
+  template <class Tile, int SECOND, bool IS_A>
   static DEV void read(u32 (&out)[4], const char* tile, u32 first, int depth) {
     const u32 quarter = threadIdx.x % WARP / 8, line = threadIdx.x % 8;
-    const u32 across = first + quarter % 2 * SECOND, down = depth + quarter / 2 * HALF_STEP;
+    const auto across_of = [&](u32 q) { return first + (IS_A ? q % 2 : q / 2) * SECOND; };
+    const auto down_of = [&](u32 q) { return depth + (IS_A ? q / 2 : q % 2) * HALF_STEP; };
+    const u32 across = across_of(quarter), down = down_of(quarter);
     if constexpr (Tile::DEEP) {
       load_matrices<false>(out, Tile::find(tile, across + line, down));
     } else if constexpr (sizeof(Element) == 2) {
       load_matrices<true>(out, Tile::find(tile, across, down + line));
     } else {  // `ldmatrix` cannot transpose 32-bit elements
       UNROLL for (int q = 0; q < 4; ++q) {
-        const u32 own = first + q % 2 * SECOND + lane_g();
-        out[q] = __float_as_uint(*Tile::find(tile, own, depth + q / 2 * HALF_STEP + lane_t()));
+        out[q] = __float_as_uint(*Tile::find(tile, across_of(q) + lane_g(), down_of(q) + lane_t()));
       }
     }
     if constexpr (sizeof(Element) == 4) {
@@ -110,16 +123,26 @@ class TensorSums {
 
  public:
   static constexpr int STEP = 2 * HALF_STEP, SLAB = 16, PITCH = COLUMNS + 8;
+  static constexpr int SETS = 2;  // of fragments: the next is fetched while this one is multiplied
 
-  DEV void add(const char* tile_a, const char* tile_b, u32 row, u32 column, int depth) {
+  struct Fragments {
     u32 a[DOWN][4], b[ceil_div(ACROSS, 2)][4];
+  };
+
+  static DEV void fetch(Fragments& out, const char* tiles, u32 row, u32 column, int depth) {
+    constexpr int SECOND = ACROSS == 1 ? 0 : 8;
     UNROLL for (int j = 0; j < ACROSS; j += 2) {
-      read<TileB, ACROSS == 1 ? 0 : 8>(b[j / 2], tile_b, column + 8 * j, depth);
+      read<TileB, SECOND, false>(out.b[j / 2], tiles + TileA::BYTES, column + 8 * j, depth);
     }
-    UNROLL for (int i = 0; i < DOWN; ++i) read<TileA, 8>(a[i], tile_a, row + 16 * i, depth);
+    UNROLL for (int i = 0; i < DOWN; ++i) {
+      read<TileA, 8, true>(out.a[i], tiles, row + 16 * i, depth);
+    }
+  }
+
+  DEV void add(const Fragments& in) {
     UNROLL for (int i = 0; i < DOWN; ++i) {
       UNROLL for (int j = 0; j < ACROSS; ++j) {
-        mma(Element{}, sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
+        mma(Element{}, sums[i][j], in.a[i], in.b[j / 2][j % 2 * 2], in.b[j / 2][j % 2 * 2 + 1]);
       }
     }
   }

@@ -82,7 +82,7 @@ class TileCopy {
         if (!has_work(a, d)) continue;
         const Place place = starts[a] + down;
         const bool is_real = is_inside && View::holds(place);
-        const Source* from = source + (is_real ? place.offset : 0);
+        const Source* from = source + place.offset;  // never read unless it is real
         if constexpr (Operand::ASYNC) {
           copy_async<RUN * Tile::SIZE>(slot(tile, a, d), from, is_real);
         } else {

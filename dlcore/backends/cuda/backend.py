@@ -1,6 +1,5 @@
 """The backend itself: memory, building kernels, and replay as CUDA graphs."""
 
-import gc
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from dlcore.backends.cuda.driver import Driver
 from dlcore.backends.cuda.job import Job
 from dlcore.backends.cuda.kernels import CudaKernel, CudaLaunch, Stages
 from dlcore.backends.cuda.narrow import narrow
-from dlcore.backends.cuda.parts import Bundle, Part, Product, product_in
+from dlcore.backends.cuda.parts import Bundle, Part, Product
 from dlcore.backends.cuda.schedule import schedule
 from dlcore.backends.cuda.source import Source, write_source
 from dlcore.backends.cuda.storage import HALVES, array_dtype
@@ -34,17 +33,12 @@ def _on_device(array: Any) -> bool:
 
 
 def _allocating(action: Callable[..., T], *arguments: Any) -> T:
-    """Call `action`; if memory runs out, once more after freeing what only cycles hold."""
-    try:
-        return action(*arguments)
-    except MemoryError:
-        gc.collect()
+    """CuPy has already emptied its pool and collected garbage by the time that this fails."""
     try:
         return action(*arguments)
     except MemoryError as error:
-        raise OutOfMemoryError(
-            f"the GPU is out of memory ({error}): halve the batch size, or free other tensors"
-        ) from None
+        reason = str(error).rstrip(".")
+    raise OutOfMemoryError(f"the GPU is full ({reason}): halve the batch size, or free tensors")
 
 
 class DeviceReference(ReferenceKernel):
@@ -132,8 +126,8 @@ class CudaBackend(Backend):
         return write_source(op, inputs, product_jobs)
 
     def _build_bundle(self, op: Bundle, inputs: tuple[Spec, ...]) -> Kernel:
-        specs, product = inputs + op.outputs, product_in(op.strands[0].parts[0].op)
-        if self.searches and product and product.is_large:
+        specs = inputs + op.outputs
+        if self.searches and op.is_large_product:
             return tuning.fastest(self.driver, lambda rank: self.source(op, inputs, rank), specs)
         return CudaKernel(self.driver, self.source(op, inputs), specs)
 

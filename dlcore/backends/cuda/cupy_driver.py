@@ -106,19 +106,15 @@ class CupyDriver:
 
     def copy(self, target: Array, source: Array) -> None:
         source = self.xp.asarray(source)
-        if (source.shape, source.dtype) == (
-            target.shape,
-            target.dtype,
-        ) and source.flags.c_contiguous:
+        is_alike = (source.shape, source.dtype) == (target.shape, target.dtype)
+        if is_alike and source.flags.c_contiguous:
             target.data.copy_from_device_async(source.data, source.nbytes)
         else:
             self.xp.copyto(target, source, casting="unsafe")
 
     def borrow(self, array: Array) -> Array | None:
-        array = self.xp.asarray(array)
-        is_aligned = array.data.ptr % 16 == 0
-        is_here = array.device.id == self._device
-        return array if array.flags.c_contiguous and is_aligned and is_here else None
+        array = self.xp.asarray(array)  # which copies only from another GPU
+        return array if array.flags.c_contiguous and array.data.ptr % 16 == 0 else None
 
     def download(self, array: Array) -> np.ndarray:
         return array.get()

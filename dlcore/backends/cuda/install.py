@@ -62,6 +62,8 @@ def diagnose(error: Exception) -> str:
         return "the GPU's memory is full: `nvidia-smi` lists the programs that hold it"
     if "nvrtc" in text.lower() and "NVRTC_ERROR" not in text:
         return f"NVRTC, which compiles the kernels, is missing: {install_command()}"
+    if "CUDA headers" in text:
+        return f"CUDA's headers, without which CuPy compiles nothing, are missing: {install_command()}"
     lines = [line for line in text.splitlines() if line.strip("= ")]
     return f"CuPy does not work ({lines[-1].strip()}): {install_command()}"
 

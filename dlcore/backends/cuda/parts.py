@@ -85,5 +85,10 @@ class Bundle(Op):
         labels = Counter("; ".join(part.op.label for part in s.parts) for s in self.strands)
         return " | ".join(f"{n} x ({text})" if n > 1 else text for text, n in labels.items())
 
+    @property
+    def is_large_product(self) -> bool:
+        product = product_in(self.strands[0].parts[0].op)
+        return product is not None and product.is_large
+
     def infer(self, *inputs: Spec) -> list[Spec]:
         return list(self.outputs)

@@ -23,6 +23,7 @@ SHAPES = (
     *[(64, 32, 4), (32, 64, 2), (64, 16, 4), (32, 32, 2)],
 )
 SPEEDUP = {"fp32": 1, "tf32": 4, "bf16": 8, "fp16": 8}  # of a multiply-add, roughly
+BYTE_COST = 10  # float32 multiply-adds in the time that a byte of the card's memory takes
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,11 @@ class Multiplication:
         """The deepest steps, and the most stages, that registers and shared memory allow."""
         size, is_plain = self.element.itemsize, self.precision == "fp32"
         down, across = rows // warps_down, columns * warps_down // WARPS  # of one warp
-        fragments = down // 2 + across if is_plain else (down + across) // 4
+        fragments = down // 2 + across if is_plain else (down + across) // 2
         slabs = 4 * WARPS * (min(down, 32) * (across + 4) if is_plain else 16 * (across + 8))
         least, most = (3, 4) if self.a.is_async or self.b.is_async else (2, 2)
+        # A small product shares its launch, and must leave room for the other jobs' blocks.
+        most_registers = (224 if is_plain else 248) if self.product.is_large else 104
         for depth in (128 // size, 64 // size):
             copies = self.a.registers(rows, depth, size) + self.b.registers(columns, depth, size)
             registers = rows * columns // THREADS + fragments + copies + 24
@@ -110,9 +113,7 @@ class Multiplication:
             room, stage = self.card.shared_for(resident), (rows + columns) * depth * size
             stages = min(most, room // stage)
             is_wasteful = depth * size == 128 and self.gemm.depth <= depth // 2
-            # A small product shares its launch, and must leave room for the other jobs' blocks.
-            fits = registers <= (224 if self.product.is_large else 104) and slabs <= room
-            if fits and stages >= least and not is_wasteful:
+            if registers <= most_registers and slabs <= room and stages >= least and not is_wasteful:
                 shared = max(stages * stage, slabs)
                 return Tile(rows, columns, depth, warps_down, stages, shared, resident)
         return None
@@ -123,13 +124,19 @@ class Multiplication:
         return groups * self.product.splits * tiles
 
     def cost(self, tile: Tile) -> float:
-        """The busiest multiprocessor's work for one step of the depth, in multiply-adds."""
+        """The busiest multiprocessor's work, as the time of so many float32 multiply-adds."""
         arithmetic = tile.rows * tile.columns / SPEEDUP[self.precision]
         traffic = sum(
             span * (4 * operand.source.itemsize + 10 / operand.run)
             for span, operand in ((tile.rows, self.a), (tile.columns, self.b))
         )
-        return ceil_div(self.blocks(tile), self.card.multiprocessors) * (arithmetic + traffic)
+        loop = (arithmetic + traffic) * self.gemm.per_split(self.product.splits)
+        turns = ceil_div(self.blocks(tile), self.card.multiprocessors)
+        # While one block waits for its epilogue's memory, only another can multiply.
+        arrays = (*self.part.inputs[2:], *self.part.outputs)
+        moved = sum(spec.nbytes for spec in arrays) / self.part.outputs[0].size / self.pool
+        epilogue = BYTE_COST * moved * tile.rows * tile.columns / min(tile.resident, turns)
+        return turns * (loop + epilogue)
 
     def job(self, tile: Tile) -> Job:
         arithmetic, splits = Arithmetic(self.part), self.product.splits

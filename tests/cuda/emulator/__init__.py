@@ -5,6 +5,7 @@ It does not execute PTX, run blocks at the same time, or model time.
 """
 
 import ctypes
+import gc
 import hashlib
 import platform
 import shutil
@@ -92,7 +93,9 @@ class EmulatedDriver:
 
     def empty(self, shape, dtype):
         array = guarded(shape, dtype, at_start=self.reverse)
-        if self.in_use + array.nbytes > self.memory:
+        if array.nbytes > self.free_bytes():
+            gc.collect()  # as CuPy does
+        if array.nbytes > self.free_bytes():
             raise MemoryError(f"Out of memory allocating {array.nbytes:,} bytes")
         self._account(array.nbytes)
         weakref.finalize(array.host.base, self._account, -array.nbytes)
