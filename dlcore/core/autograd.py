@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import overload
 
-from dlcore.core import context, faults
+from dlcore.core import context, faults, scaling
 from dlcore.core.errors import InputError, UsageError
 from dlcore.core.executor import executor
 from dlcore.core.methods import register
@@ -58,10 +58,14 @@ def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tens
     tensors = list(tensors)
     _check_request(loss, tensors)
     executor().note_gradient()
+    is_scaled = context.mode.training and scaling.is_needed()
     with context.using(tape=None):
         if context.mode.training:
             faults.flag_diverged(loss)
-        found = backward(loss, call("full", loss.shape, 1, loss.dtype), tensors)
+        seed = call("full", loss.shape, scaling.scale() if is_scaled else 1, loss.dtype)
+        found = backward(loss, seed, tensors)
+        if found and is_scaled:
+            found = [scaling.unscaled(gradient, scaling.scale()) for gradient in found]
     if found is None:
         raise UsageError(
             "the loss does not depend on any of these tensors: compute it from them inside the "

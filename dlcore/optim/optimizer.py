@@ -10,12 +10,12 @@ import numpy as np
 
 from dlcore.compiler import Compiled, compile
 from dlcore.compiler.guard import Watched
-from dlcore.core import context
+from dlcore.core import context, scaling
 from dlcore.core.errors import InputError, TraceError, UsageError
 from dlcore.core.faults import guarded_assign
 from dlcore.core.spec import INT32
 from dlcore.core.tensor import Tensor, as_tensor, stored
-from dlcore.ops.pointwise import clip, minimum, sqrt
+from dlcore.ops.pointwise import clip, minimum, sqrt, where
 
 Updates = Iterator[tuple[Tensor, Tensor]]  # (tensor, its next value)
 
@@ -79,6 +79,8 @@ class Optimizer(Watched):
         self.in_use = {"lr"}
         self.slots: dict[str, list[Tensor]] = {}
         self.steps = stored(0, INT32)
+        if scaling.is_needed() and not context.mode.tracer:
+            scaling.restart()  # so that a run does not depend on the one before it
         self.lr, self.weight_decay = lr, weight_decay
         for parameter in self.parameters:
             parameter.pin()
@@ -93,7 +95,7 @@ class Optimizer(Watched):
     def state(self) -> dict[str, Tensor]:
         """The tensors that a checkpoint needs."""
         slots = {f"{name}.{i}": t for name, slot in self.slots.items() for i, t in enumerate(slot)}
-        return {"steps": self.steps, **slots}
+        return {"steps": self.steps, **slots, **scaling.state()}
 
     def updates(self, grads: Sequence[Tensor]) -> Updates:
         """The next value of each parameter and of its state. `steps` counts earlier updates."""
@@ -118,9 +120,14 @@ class Optimizer(Watched):
         return compile(self._write_updates)
 
     def _write_updates(self, grads: Sequence[Tensor]) -> None:
+        is_usable = scaling.review(grads) if scaling.is_needed() else None
+
+        def write(target: Tensor, value: Tensor) -> None:
+            guarded_assign(target, value if is_usable is None else where(is_usable, value, target))
+
         for target, value in self.updates(grads):
-            guarded_assign(target, value)
-        guarded_assign(self.steps, self.steps + 1)
+            write(target, value)
+        write(self.steps, self.steps + 1)
 
 
 def clip_grad_norm(grads: Iterable[Tensor], max_norm: float) -> list[Tensor]:
