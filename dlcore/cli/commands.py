@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from dlcore import backends, data
+from dlcore.cli.doctor import doctor
 from dlcore.core.errors import InputError
 from dlcore.trainer import fitting, inference
 from dlcore.trainer.display import Display
@@ -128,4 +129,5 @@ COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "train": train,
     "predict": predict,
     "evaluate": evaluate,
+    "doctor": doctor,
 }

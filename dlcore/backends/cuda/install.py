@@ -1,7 +1,9 @@
 """Finding out whether the GPU can be used, and if not, the exact fix."""
 
+import ctypes
 import importlib.metadata
 import importlib.util
+import sys
 import warnings
 
 import numpy as np
@@ -30,6 +32,25 @@ def cupy_packages() -> list[str]:
     return sorted(name for name in packages("cupy") if name == "cupy" or "cupy-cuda" in name)
 
 
+def driver_version() -> str | None:
+    """The newest CUDA that the NVIDIA driver supports, such as "12.8". It needs no CuPy."""
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None
+
+
+def conflict() -> str | None:
+    """Two CuPy packages share one folder. They may seem to work, until one is updated."""
+    if len(installed := cupy_packages()) < 2:
+        return None
+    removal = f"pip uninstall {' '.join(installed)}"
+    return f"two CuPy packages overwrite each other: {removal}, then {install_command()}"
+
+
 def install_command() -> str:
     extra = "cuda13" if cupy_packages() == ["cupy-cuda13x"] else "cuda12"
     return f'pip install ".[{extra}]" in dlcore\'s checkout'
@@ -37,23 +58,16 @@ def install_command() -> str:
 
 def diagnose(error: Exception) -> str:
     """The cause and the fix, for an error from starting CuPy."""
-    installed, text = cupy_packages(), f"{type(error).__name__}: {error}"
-    if len(installed) > 1:
-        removal = f"pip uninstall {' '.join(installed)}"
-        return f"two CuPy packages overwrite each other: {removal}, then {install_command()}"
-    if "InsufficientDriver" in text:
-        import cupy
-
-        version = cupy.cuda.runtime.driverGetVersion()
-        if not version:
-            return NO_DRIVER
-        return (
-            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, which is "
-            f"too old for {' '.join(installed)}: update the driver, or if it has CUDA 12, "
-            'pip uninstall cupy-cuda13x and pip install ".[cuda12]" in dlcore\'s checkout'
-        )
-    if "libcuda.so" in text or "nvcuda.dll" in text:
+    text, version = f"{type(error).__name__}: {error}", driver_version()
+    if words := conflict():
+        return words
+    if not version:
         return NO_DRIVER
+    if "InsufficientDriver" in text:
+        fix = "update the driver"
+        if version.startswith("12.") and cupy_packages() == ["cupy-cuda13x"]:
+            fix += ', or pip uninstall cupy-cuda13x, then pip install ".[cuda12]"'
+        return f"the NVIDIA driver stops at CUDA {version}, which is too old for this CuPy: {fix}"
     if "NoDevice" in text:
         return "the driver sees no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
     if "InitializationError" in text:
@@ -63,7 +77,7 @@ def diagnose(error: Exception) -> str:
     if "nvrtc" in text.lower() and "NVRTC_ERROR" not in text:
         return f"NVRTC, which compiles the kernels, is missing: {install_command()}"
     if "CUDA headers" in text:
-        return f"CUDA's headers, without which CuPy compiles nothing, are missing: {install_command()}"
+        return f"the CUDA headers that CuPy needs are missing: {install_command()}"
     lines = [line for line in text.splitlines() if line.strip("= ")]
     return f"CuPy does not work ({lines[-1].strip()}): {install_command()}"
 
