@@ -111,7 +111,7 @@ DEV void sum_over_depth(Sums& sums, CopyA& a, CopyB& b, u32 first, int steps, u3
       if (slice == 0) begin(step + AHEAD, stages + filling);
     }
   }
-  __syncthreads();  // the stages are free to hold the slabs
+  if constexpr (SETS == 2) __syncthreads();  // the stages are free to hold the slabs
 }
 
 template <class J>

@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, settings
 
 import dlcore as dl
 from dlcore import backends
-from dlcore.core import context, faults
+from dlcore.core import context, faults, scaling
+from tests.cuda import emulator
 
 # Seeded and few: each new shape compiles kernels.
 settings.register_profile(
@@ -20,19 +21,17 @@ settings.register_profile(
 )
 settings.load_profile("dlcore")
 
-DEVICES = [
-    "numpy",
-    "cpu",
-    pytest.param("emulated", marks=pytest.mark.emulated),
-    pytest.param("cuda", marks=pytest.mark.gpu),
-]
+EMULATED = pytest.param("emulated", marks=pytest.mark.emulated)
+REVERSED = pytest.param("emulated-reversed", marks=pytest.mark.emulated)  # the last thread first
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+DEVICES = ["numpy", "cpu", EMULATED, REVERSED, CUDA]
 
 
 def use_device(name):
     """Make `name` the current device, or skip the test if this machine lacks it."""
-    if name == "emulated":
-        emulator = pytest.importorskip("tests.cuda.emulator")
-        context.device.chosen = emulator.emulated_backend()
+    if name.startswith("emulated"):
+        context.device.chosen = backend = emulator.emulated_backend()
+        backend.driver.reverse = name.endswith("reversed")
         return name
     try:
         dl.set_device(name)
@@ -68,6 +67,7 @@ def clean_slate():
     """Start from seed 0 with no fault waiting, on the device that "auto" chooses."""
     context.device.chosen = backends.load("numpy")
     faults.flag().assign(0)
+    scaling.restart()
     dl.seed(0)
     dl.set_threads(None)
     context.device.chosen = None

@@ -74,9 +74,12 @@ def _run(case, inputs, weights, compiled):
     return [result.numpy() for result in found]
 
 
-def check_case(case, compiled=True, tolerance=TOLERANCE):
-    """Assert that the case's results and gradients on the current device equal the reference's."""
-    inputs = case.arrays()
+def check_case(case, compiled=True, tolerance=TOLERANCE, adjust=lambda array: array):
+    """Assert that the case's results and gradients on the current device equal the reference's.
+
+    `adjust` changes each input, and each gradient that flows in from above.
+    """
+    inputs = [adjust(array) for array in case.arrays()]
 
     def widened(arrays):
         return [x.astype(np.float64) if case.float64 and x.dtype.kind == "f" else x for x in arrays]
@@ -84,7 +87,7 @@ def check_case(case, compiled=True, tolerance=TOLERANCE):
     with on_reference():
         shapes = [y.shape for y in _as_list(case.function(*map(dl.tensor, inputs)))]
         rng = np.random.default_rng(1)
-        weights = [np.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
+        weights = [adjust(np.asarray(rng.standard_normal(shape, np.float32))) for shape in shapes]
         expected = _run(case, widened(inputs), widened(weights), compiled=False)
     found = _run(case, inputs, weights, compiled)
     assert len(found) == len(expected)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -33,12 +34,9 @@ def _on_device(array: Any) -> bool:
 
 
 def _allocating(action: Callable[..., T], *arguments: Any) -> T:
-    """CuPy has already emptied its pool and collected garbage by the time that this fails."""
-    try:
+    with suppress(MemoryError):  # by now CuPy has emptied its pool and collected garbage
         return action(*arguments)
-    except MemoryError as error:
-        reason = str(error).rstrip(".")
-    raise OutOfMemoryError(f"the GPU is full ({reason}): halve the batch size, or free tensors")
+    raise OutOfMemoryError("the GPU is full: halve the batch size, or free other tensors")
 
 
 class DeviceReference(ReferenceKernel):

@@ -1,6 +1,7 @@
 """Compiled launches, and the one place where their arguments are checked."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from dlcore.backends.cuda.driver import Driver, Function
@@ -9,6 +10,9 @@ from dlcore.backends.cuda.storage import array_dtype
 from dlcore.core.backend import Backend, Kernel, Launch
 from dlcore.core.graph import Graph, Value
 from dlcore.core.spec import Array, Spec, round_up
+
+# A program builds all of its kernels before it binds any, so they compile side by side.
+_compilers = ThreadPoolExecutor(thread_name_prefix="dlcore-nvrtc")
 
 
 @dataclass(slots=True)
@@ -29,7 +33,9 @@ class CudaKernel:
     def __init__(self, driver: Driver, source: Source, arrays: Sequence[Spec]) -> None:
         self.name, self.source = source.name, source
         self._expected = [(array_dtype(spec.dtype), spec.size, True) for spec in arrays]
-        self._function = driver.compile(source.text, source.function, source.shared)
+        self._function = _compilers.submit(
+            driver.compile, source.text, source.function, source.shared
+        )
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> Launch:
         arrays = (*inputs, *outputs)
@@ -39,7 +45,7 @@ class CudaKernel:
             raise TypeError(
                 f"kernel {self.name} takes (dtype, size, C order) {self._expected}, not {found}"
             )
-        return CudaLaunch(self._function, self.source.blocks, arrays)
+        return CudaLaunch(self._function.result(), self.source.blocks, arrays)
 
 
 class Stages:

@@ -113,7 +113,12 @@ class Multiplication:
             room, stage = self.card.shared_for(resident), (rows + columns) * depth * size
             stages = min(most, room // stage)
             is_wasteful = depth * size == 128 and self.gemm.depth <= depth // 2
-            if registers <= most_registers and slabs <= room and stages >= least and not is_wasteful:
+            if (
+                registers <= most_registers
+                and slabs <= room
+                and stages >= least
+                and not is_wasteful
+            ):
                 shared = max(stages * stage, slabs)
                 return Tile(rows, columns, depth, warps_down, stages, shared, resident)
         return None

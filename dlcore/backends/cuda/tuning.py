@@ -5,7 +5,6 @@ Every tile adds a sum's terms in the same order, so the choice changes the time 
 
 import hashlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -47,14 +46,12 @@ def fastest(driver: Driver, write: Callable[[int], Source], specs: Sequence[Spec
     sources = list(dict.fromkeys(map(write, range(CANDIDATES))))
     key = hashlib.sha256(repr((driver.card, sources)).encode()).hexdigest()
     path = cache_folder("tiles") / key
-    with suppress(OSError, ValueError, StopIteration):
-        name = path.read_text("ascii")
-        return CudaKernel(driver, next(s for s in sources if s.name == name), specs)
-    with ThreadPoolExecutor() as pool:
-        kernels = list(pool.map(lambda source: CudaKernel(driver, source, specs), sources))
+    with suppress(OSError, ValueError, IndexError):
+        return CudaKernel(driver, sources[int(path.read_bytes())], specs)
+    kernels = [CudaKernel(driver, source, specs) for source in sources]
     try:
-        best = kernels[_search(driver, kernels, specs)]
+        best = _search(driver, kernels, specs)
     except MemoryError:  # no room to try them now
         return kernels[0]
-    store(path, best.name.encode())
-    return best
+    store(path, b"%d" % best)
+    return kernels[best]

@@ -23,7 +23,7 @@ import pytest
 from dlcore.backends.cache import cache_folder
 from dlcore.backends.cuda import CudaBackend
 from dlcore.backends.cuda.driver import Card
-from tests.cuda.emulator.memory import DeviceArray, Namespace, guarded
+from tests.cuda.emulator.memory import DeviceArray, Namespace, guarded, set_apart
 
 HERE = Path(__file__).parent
 H100 = Card("emulated H100", 90, multiprocessors=132, shared_bytes=227 << 10)
@@ -56,7 +56,8 @@ def _build(text, options, mode=ctypes.RTLD_LOCAL):
             draft = Path(folder, path.name)
             command = ["g++", *COMMON, *options, "-xc++", "-", "-o", draft]
             done = subprocess.run(command, input=text, text=True, capture_output=True)
-            assert done.returncode == 0, done.stderr
+            if done.returncode:
+                raise RuntimeError(done.stderr)
             draft.replace(path)
     return ctypes.CDLL(str(path), mode)
 
@@ -116,7 +117,8 @@ class EmulatedDriver:
         target.host[...] = source.host
 
     def borrow(self, array):
-        return array if array.flags.c_contiguous else None
+        is_aligned = array.host.ctypes.data % 16 == 0
+        return array if array.flags.c_contiguous and is_aligned else None
 
     def download(self, array):
         self.synchronize()
@@ -138,19 +140,19 @@ class EmulatedDriver:
             assert 1 <= blocks < 2**31 and all(type(array) is DeviceArray for array in arrays)
             if "".join(_letter(array.dtype) for array in arrays) != signature:
                 raise KernelFault(f"the arguments do not match {function}({signature})")
-            pointers = (ctypes.c_void_p * len(arrays))(*(a.host.ctypes.data for a in arrays))
-            call = (library.entry, pointers, blocks, shared)
+            call = (library.entry, [(a.host.ctypes.data, a.nbytes) for a in arrays], blocks, shared)
             if self._captured is None:
-                self._run(call)
+                self._run(*call)
             else:
                 self._captured.append(call)
 
         return launch
 
-    def _run(self, call):
+    def _run(self, entry, spans, blocks, shared):
         self.launches += 1
-        with _one_launch_at_a_time:
-            failure = runtime().emulated_launch(*call, self.reverse)
+        with _one_launch_at_a_time, set_apart(spans, at_start=self.reverse) as addresses:
+            pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+            failure = runtime().emulated_launch(entry, pointers, blocks, shared, self.reverse)
         if failure:
             raise KernelFault(failure.decode())
 
@@ -166,7 +168,7 @@ class EmulatedDriver:
         def replay():
             self.graph_launches += 1
             for call in calls:
-                self._run(call)
+                self._run(*call)
 
         return replay
 

@@ -1,12 +1,15 @@
 """The emulated GPU's arrays. Each has an unreadable page on both sides, and starts as NaN."""
 
 import ctypes
+import itertools
 import math
 import mmap
+from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 
-from dlcore.core.spec import round_up
+from dlcore.core.spec import UINT8, round_up
 
 PAGE = mmap.PAGESIZE
 
@@ -64,6 +67,28 @@ def guarded(shape, dtype, at_start):
     data = pages[start : start + nbytes]
     data[:] = 0xFF
     return DeviceArray(data.view(dtype).reshape(shape))
+
+
+@lru_cache(maxsize=2048)
+def _stand_in(position, nbytes, at_start):
+    return guarded((nbytes,), UINT8, at_start).host
+
+
+@contextmanager
+def set_apart(spans, at_start):
+    """Moves each (address, bytes) to guarded pages for a launch, and gives their addresses there.
+
+    A program's arrays are neighbours in one arena, where an overrun would meet no guard.
+    """
+    ordered = sorted(set(spans))
+    for (start, nbytes), (following, _) in itertools.pairwise(ordered):
+        assert start + nbytes <= following, "two arrays of one launch overlap"
+    homes = {span: _stand_in(n, span[1], at_start) for n, span in enumerate(ordered)}
+    for (address, nbytes), home in homes.items():
+        ctypes.memmove(home.ctypes.data, address, nbytes)
+    yield [homes[span].ctypes.data for span in spans]
+    for (address, nbytes), home in homes.items():
+        ctypes.memmove(address, home.ctypes.data, nbytes)
 
 
 class Namespace:
