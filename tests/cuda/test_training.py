@@ -164,7 +164,7 @@ def test_after_running_out_of_memory_the_suggested_batch_works(spare):
         data = (images, np.arange(64) % 2), (images[:2], np.arange(2))
         return fit(model, data, epochs=1, batch_size=batch_size)
 
-    spare(28 << 20)  # an image's maps take half a megabyte
+    spare(48 << 20)  # an image takes half a megabyte in training, and as much in validation
     with pytest.raises(MemoryError, match=r"try batch_size=32.*the GPU is full") as kept:
         run(64)
     assert len(run(32)) == 1
