@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import dlcore as dl
 from dlcore.backends.cpu import CpuBackend
-from dlcore.backends.cpu.kernels import direct, sparse
+from dlcore.backends.cpu.kernels import batched, direct, sparse
 from dlcore.backends.cpu.kernels.winograd import passes, tiling
 from dlcore.core import context
 from tests.ops.check import Case, check_case
@@ -22,6 +22,7 @@ def check(algorithm, images, kernel, maps, after=lambda y: y, **options):
     case = Case(algorithm, lambda x, w: after(dl.conv2d(x, w, **options)), [images, weight])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sparse, "cycles", lambda *_: -1 if algorithm == "sparse" else math.inf)
+        patch.setattr(batched, "cycles", lambda *_: -1 if algorithm == "batch" else math.inf)
         if algorithm == "winograd":
             patch.setattr(direct, "cycles", lambda *_: 1e18)
         else:
@@ -52,6 +53,12 @@ def test_winograd_in_phases(width):
 def test_sparse(width):
     check("sparse", (3, 17, 14, 1), (5, 4), 7, pool(2), padding=2)
     check("sparse", (2, 67, 90, 6), (7, 5), 10, pool(3, 2, 1), stride=2, groups=2)
+
+
+def test_batch_in_lanes(width):
+    check("batch", (19, 17, 14, 1), (5, 4), 6, pool(2), padding=2)
+    check("batch", (3, 67, 90, 3), (3, 2), 13, pool(3, 2), stride=(1, 2), padding=(4, 1))
+    check("batch", (9, 15, 12, 2), (2, 3), 1, dilation=(2, 3))
 
 
 def test_depthwise(width):

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from dlcore.backends.cpu.builder import View
-from dlcore.backends.cpu.kernels import depthwise, direct, sparse, winograd
+from dlcore.backends.cpu.kernels import batched, depthwise, direct, sparse, winograd
 from dlcore.backends.cpu.kernels.layer import Layer, Maps, Stored
 from dlcore.backends.cpu.kernels.matmul import Product
 from dlcore.backends.cpu.kernels.output import Output
@@ -34,10 +34,13 @@ def _as_matrix(array: View) -> View:
 def forward(k: Plan, op: Conv, out: Output) -> None:
     images, weights = out.operands
     layer = Layer.of(op, images.shape, weights.shape[3])
+    cycles, algorithm = _fastest(k, layer)
     if _is_matrix_product(layer) and not out.is_pooled:
         Product(k, _as_matrix(images), _as_matrix(weights), out).emit()
+    elif batched.cycles(k, layer) < cycles:
+        batched.forward(k, layer, images, weights, out)
     else:
-        _fastest(k, layer)[1].forward(k, layer, images, weights, out)
+        algorithm.forward(k, layer, images, weights, out)
 
 
 def _input_gradient(k: Plan, op: ConvInputGrad, maps: Maps, weights: View, out: Output) -> None:
