@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter, is_
 
 from dlcore.compiler.fuse import fuse
@@ -46,12 +46,14 @@ class Program:
             for v in graph.arguments
         ]
         self.has_run = False
-        # Kernels may keep packed copies of weights that this program only reads.
-        self.preparations: list[Callable[[], None]] = [
-            prepare for launch in self.launches if (prepare := getattr(launch, "prepare", None))
-        ]
-        self.read_only = [t for v, t in zip(graph.stored, tensors) if v not in graph.writes]
-        self.prepared_at = -1
+        # Kernels may keep packed copies of weights, which must follow them.
+        tensor_of = dict(zip(graph.stored, tensors))
+        self.packed: dict[Launch, Tensor] = {
+            prepare: tensor_of[step.node.inputs[1]]
+            for step, launch in zip(layout.steps, self.launches)
+            if (prepare := getattr(launch, "prepare", None))
+        }
+        self.packed_versions = [-1] * len(self.packed)
 
     def is_bound(self) -> bool:
         """False once a stored tensor has moved to another device."""
@@ -64,19 +66,20 @@ class Program:
             self.has_run = True
         for feed, argument in zip(self.feeders, arguments):
             feed(argument)
+        if self.packed:
+            self._prepare()
         for tensor in self.written:
             tensor.version += 1
-        if self.preparations:
-            self._prepare()
         self.replay()
         return [Tensor(self.backend.copy(array), spec) for array, spec in self.results]
 
     def _prepare(self) -> None:
-        version = sum(map(VERSION, self.read_only))
-        if version != self.prepared_at:
-            for prepare in self.preparations:
-                prepare()
-            self.prepared_at = version
+        versions = list(map(VERSION, self.packed.values()))
+        if versions != self.packed_versions:
+            for prepare, old, new in zip(self.packed, self.packed_versions, versions):
+                if old != new:
+                    prepare()
+            self.packed_versions = versions
 
     def time_steps(self, repeats: int = 5) -> list[float]:
         """Each launch's median time in seconds, on earlier arguments. Changes no tensor."""

@@ -26,8 +26,8 @@ class Kernel(Protocol):
 
         An output may be the very buffer of an input that is only read element by element:
         an input of a `Map`, or of a `Chain`'s epilogue, with the output's spec.
-        If the launch has a `prepare` attribute, a program calls it whenever a stored tensor that
-        it only reads has changed.
+        If the launch has a `prepare` attribute, a program calls it before any run at whose start
+        the second input, a stored tensor, has changed.
         """
 
 

@@ -110,3 +110,26 @@ def test_skipping_zero_inputs_hides_no_nan_weight(rows):
     weight[200, -1] = np.inf
     layer.weight.assign(weight)
     assert np.isnan(forward(x).numpy()).tolist() == [[False] * 1300 + [True]] * rows
+
+
+def test_packed_weights_follow_updates_in_programs_that_share_them():
+    def losses(wrap):
+        dl.seed(0)
+        layer, x = nn.Linear(12, 12), dl.randn((9, 12))
+        optimizer = dl.optim.SGD(layer.parameters(), lr=0.5)
+        score = wrap(lambda: (nn.Sequential(*[layer, dl.tanh] * 5)(x) ** 2).mean())
+
+        @wrap
+        def step():
+            with dl.training():
+                optimizer.update(dl.grad(score(), optimizer.parameters))
+
+        found = []
+        for updates in (1, 2, 0, 3):
+            for _ in range(updates):
+                step()
+            found.append(score().item())
+        return found
+
+    dl.set_device("cpu")
+    np.testing.assert_allclose(losses(dl.compile), losses(lambda function: function), rtol=1e-4)

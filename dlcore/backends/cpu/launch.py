@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -15,12 +16,13 @@ from dlcore.core.backend import Launch
 from dlcore.core.spec import Array
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class NativeLaunch:
     program: bytes
     scratch: int
     is_parallel: bool
     kept_alive: Any
+    buffers: Sequence[Any] = ()
     table: Any = None  # the buffers' ids, which the program reads afresh on each run
     prepare: Launch | None = None  # must run first, and again when the weights change
 
@@ -48,17 +50,31 @@ class NativeKernel:
         self._running, self._preparing = (
             (part.ctypes.data, len(part)) for part in np.split(self.stages, [len(plan.stages)])
         )
+        self._packings: WeakValueDictionary[int, NativeLaunch] = WeakValueDictionary()
 
     def bind(
         self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array
     ) -> NativeLaunch:
-        kept = workers.aligned((self.kept,)) if self.kept else None
-        buffers = [*inputs, *outputs, workspace, kept]
-        table = array("q", [*map(id, buffers)])
-        at, alive = table.buffer_info()[0], (self, buffers)
-        program = LAUNCH.pack(*self._running, at)
-        launch = NativeLaunch(program, self.scratch, self.is_parallel, alive, table)
-        if self.kept:
-            program = LAUNCH.pack(*self._preparing, at)
-            launch.prepare = NativeLaunch(program, self.scratch, True, alive, table)
+        buffers = [*inputs, *outputs, workspace]
+        if not self.kept:
+            return self._launch(self._running, buffers, self.is_parallel)
+        packing = self._packing(inputs[1], len(buffers))
+        launch = self._launch(self._running, [*buffers, packing.buffers[-1]], self.is_parallel)
+        launch.prepare = packing
         return launch
+
+    def _packing(self, weights: Array, count: int) -> NativeLaunch:
+        """Launches on the same weights share one packed copy."""
+        packing = self._packings.get(weights.ctypes.data)
+        if packing is None:
+            buffers = [None, weights, *[None] * (count - 2), workers.aligned((self.kept,))]
+            packing = self._launch(self._preparing, buffers, is_parallel=True)
+            self._packings[weights.ctypes.data] = packing
+        return packing
+
+    def _launch(
+        self, stages: tuple[int, int], buffers: list[Any], is_parallel: bool
+    ) -> NativeLaunch:
+        table = array("q", [*map(id, buffers)])
+        program = LAUNCH.pack(*stages, table.buffer_info()[0])
+        return NativeLaunch(program, self.scratch, is_parallel, self, buffers, table)

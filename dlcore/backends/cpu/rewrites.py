@@ -1,5 +1,6 @@
 """This device's own operations, and the rewrites that bring them into a graph."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,7 @@ class Unpooled(Op):
 
 @dataclass(frozen=True)
 class FixedWeights(Op):
-    """`op`, in a program that never writes its second input: a packed copy of it can be kept."""
+    """`op`, reading a packed copy of its second input, which is made before the program runs."""
 
     op: Op
 
@@ -49,12 +50,17 @@ class FixedWeights(Op):
 
 
 def mark_fixed_weights(graph: Graph) -> None:
-    fixed = set(graph.stored) - graph.writes.keys()
-    for node in graph.nodes:
-        if (
-            isinstance(Chain.of(node.op, node.specs).head, Conv | MatMul)
-            and node.inputs[1] in fixed
-        ):
+    """Packing pays if the program never writes the weights, or reads them often, as an RNN does."""
+    stored = set(graph.stored)
+    products = [
+        node
+        for node in graph.nodes
+        if isinstance(Chain.of(node.op, node.specs).head, Conv | MatMul)
+        and node.inputs[1] in stored
+    ]
+    uses = Counter((node.op, node.inputs[1]) for node in products)
+    for node in products:
+        if node.inputs[1] not in graph.writes or uses[node.op, node.inputs[1]] > 2:
             node.op = FixedWeights(node.op)
 
 
