@@ -127,8 +127,10 @@ class Pipeline:
         self.grid = [length * self.fineness for length in wanted.size]
         self.unit = 1 / 255 if pixels.dtype == UINT8 else 1.0
         self.luma = stored(LUMA[:, 0], FLOAT32)
-        self.mean = stored(wanted.mean, FLOAT32)
-        self.gain = stored(1 / np.array(wanted.std), FLOAT32)
+        # Repeated along a row, so that kernels take whole vectors and not three values at a time.
+        row = (wanted.size[1], wanted.channels)
+        self.mean = stored(np.broadcast_to(wanted.mean, row), FLOAT32)
+        self.gain = stored(1 / np.broadcast_to(wanted.std, row), FLOAT32)
         if self.changes.color_noise:
             self.color_axes = stored(_color_axes(sample_colors(pixels, wanted.channels)), FLOAT32)
         if self.changes.elastic:
