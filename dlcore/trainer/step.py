@@ -1,7 +1,5 @@
 """The compiled training step: gather, augment, forward, backward, update and add up the loss."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from dlcore.data.augment import Pipeline, Preprocessing
 from dlcore.data.batches import Batches, plan_batches, unmarked
 from dlcore.data.dataset import Pixels
 from dlcore.losses import cross_entropy
+from dlcore.nn.module import intercepted
 from dlcore.ops.pointwise import where, zeros
 from dlcore.ops.random import fold, generator
 from dlcore.ops.shape import Take
@@ -122,43 +121,20 @@ class Stepper:
 
 def first_non_finite(model: nn.Module, images: Tensor) -> str:
     """Words for the first layer whose output is NaN or infinite. The model is left unchanged."""
-    found: list[str] = []
+    layers, found = model.named_modules(), []
 
-    def check(name: str, layer: nn.Module, result: Any) -> None:
+    def check(layer: nn.Module, inputs: Any, result: Any) -> Any:
         if isinstance(result, Tensor) and not found and not np.isfinite(result.numpy()).all():
-            found.append(
-                f"layer {name} ({type(layer).__name__})" if name else "the model's forward"
-            )
+            name = next(name for name, other in layers.items() if other is layer)
+            kind = type(layer).__name__
+            found.append(f"layer {name} ({kind})" if name else "the model's forward")
+        return result
 
     buffers = {t: t.numpy() for t in model.state().values() if isinstance(t, nn.Buffer)}
-    with _watching(model, check):
+    with intercepted(layers.values(), check):
         model(images)
     for buffer, values in buffers.items():
         buffer.assign(values)
     if found:
         return f"{found[0]} was the first to give NaN or infinity"
     return "the last layer's outputs grew so large that the loss overflowed"
-
-
-@contextmanager
-def _watching(model: nn.Module, check: Callable[[str, nn.Module, Any], None]) -> Iterator[None]:
-    """Pass each layer's result to `check`."""
-
-    def watched(name: str, layer: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            result = forward(*args, **kwargs)
-            check(name, layer, result)
-            return result
-
-        return run
-
-    layers = {
-        n: layer for n, layer in model.named_modules().items() if "forward" not in vars(layer)
-    }
-    for name, layer in layers.items():
-        vars(layer)["forward"] = watched(name, layer, layer.forward)
-    try:
-        yield
-    finally:
-        for layer in layers.values():
-            del vars(layer)["forward"]
