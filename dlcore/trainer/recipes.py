@@ -24,11 +24,13 @@ RECIPES: dict[str, dict[str, Any]] = {
     "lenet5-1998": {**DIGITS, "lr": 0.003},
     "lenet-caffe": DIGITS,
     "ciresan": {**DIGITS, "lr": 0.003, "elastic": 36.0, "rotate": 15.0, "zoom": 0.15},
-    "alexnet": LARGE,
+    "alexnet": {**LARGE, "batch_size": 32},
     "alexnet-2012": {**LARGE, "color_noise": 0.1},
     "zfnet": LARGE,
 }
 PHOTOS: dict[str, Any] = {"crop": 0.6, "flip": True}
+# In ten epochs AlexNet is far from overfitting, so harder crops only slow it down.
+OWN_PHOTOS = {"alexnet": {**PHOTOS, "crop": 0.8}}
 # A recipe's rate and decay mean nothing to another optimizer.
 OTHER_OPTIMIZER = {
     "sgd": {"lr": 0.02, "weight_decay": 5e-4},
@@ -39,7 +41,8 @@ OTHER_OPTIMIZER = {
 
 def settings_for(options: dict[str, Any], recipe_name: str | None, is_photos: bool) -> Settings:
     """What the user set, and for the rest what suits the model and the data."""
-    recipe = RECIPES.get(recipe_name or "", {}) | (PHOTOS if is_photos else {})
+    name = recipe_name or ""
+    recipe = RECIPES.get(name, {}) | (OWN_PHOTOS.get(name, PHOTOS) if is_photos else {})
     usual = recipe.get("optimizer", Settings.optimizer)
     if options.get("optimizer", usual) != usual:
         recipe |= OTHER_OPTIMIZER[options["optimizer"]]
