@@ -50,20 +50,22 @@ class ArraySplit(Split):
         return [names[row] for row in self._rows.tolist()]
 
     def pixels(self, size: tuple[int, int], channels: int) -> Pixels:
-        if self._images.flags.c_contiguous and np.array_equal(
-            self._rows, np.arange(len(self._images))
-        ):
-            return self._images
-        return Rows(self._images, self._rows)
+        return self._in_order()
+
+    def _in_order(self) -> Pixels:
+        images = self._images
+        is_whole = np.array_equal(self._rows, np.arange(len(images)))
+        return images if is_whole and images.flags.c_contiguous else Rows(images, self._rows)
 
     def _identities(self) -> Iterable[object]:
         return self._rows.tolist()
 
-    def _content(self) -> Iterator[bytes]:
+    def _content(self) -> Iterator[bytes | memoryview]:
         yield f"{self._images.shape[1:]} {self.dtype}".encode()
         step = max(1, CHUNK_BYTES // self._images[0].nbytes)
+        images = self._in_order()
         for start in range(0, len(self), step):
-            yield self._images[self._rows[start : start + step]].tobytes()
+            yield images[start : start + step].data
 
 
 def array_part(images: Any, labels: Any, origin: str, is_photos: bool = False) -> Part:

@@ -110,7 +110,7 @@ class Split(ABC):
         """What tells the samples apart, wherever their source is kept."""
 
     @abstractmethod
-    def _content(self) -> Iterable[bytes]: ...
+    def _content(self) -> Iterable[bytes | memoryview]: ...
 
 
 @dataclass(frozen=True)
