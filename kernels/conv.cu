@@ -84,34 +84,43 @@ DEV void sum_over_depth(Sums& sums, CopyA& a, CopyB& b, u32 first, int steps, u3
     if constexpr (ASYNC) wait_for_copies<AHEAD - 1>();
     __syncthreads();  // the next step's tiles have arrived, and this step's are free
   };
+  const auto advance = [&](int step) {
+    end(step + AHEAD, stages + filling);
+    await_tiles();
+    filling = reading;
+    reading = reading == AHEAD * STAGE ? 0 : reading + STAGE;
+  };
+  const auto fetch = [&](int slice) {
+    return Sums::fetch(stages + reading, row, column, slice * Sums::STEP);
+  };
 
-  constexpr int SLICES = J::TILE_DEPTH / Sums::STEP, SETS = Sums::SETS;
-  typename Sums::Fragments fragments[SETS];
+  constexpr int SLICES = J::TILE_DEPTH / Sums::STEP;
   await_tiles();
-  if constexpr (SETS == 2) Sums::fetch(fragments[0], stages, row, column, 0);
+  if constexpr (sizeof(typename J::Element) == 2) {
+    // Each slice is fetched while the one before it is multiplied, even across the barrier.
+    auto next = fetch(0);
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    UNROLL for (int slice = 0; slice < SLICES; ++slice) {
-      const int next = (slice + 1) % SLICES;
-      if constexpr (SETS == 1) {
-        Sums::fetch(fragments[0], stages + reading, row, column, slice * Sums::STEP);
-        sums.add(fragments[0]);
+    for (int step = 0; step < steps; ++step) {
+      UNROLL for (int slice = 0; slice < SLICES; ++slice) {
+        const auto current = next;
+        if (slice == SLICES - 1) advance(step);
+        next = fetch((slice + 1) % SLICES);
+        sums.add(current);
+        // Here the address arithmetic overlaps multiplications that are already under way.
+        if (slice == 0) begin(step + AHEAD, stages + filling);
       }
-      if (next == 0) {
-        end(step + AHEAD, stages + filling);
-        await_tiles();
-        filling = reading;
-        reading = reading == AHEAD * STAGE ? 0 : reading + STAGE;
-      }
-      if constexpr (SETS == 2) {  // the very last fetch is of stale tiles, and is never used
-        Sums::fetch(fragments[next % 2], stages + reading, row, column, next * Sums::STEP);
-        sums.add(fragments[slice % 2]);
-      }
-      // Here the address arithmetic overlaps multiplications that are already under way.
-      if (slice == 0) begin(step + AHEAD, stages + filling);
+    }
+    __syncthreads();  // the last fetch, of stale tiles, is over: the stages can hold the slabs
+  } else {
+    // Floats leave no registers for that, nor for the addresses of a whole unrolled step.
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      begin(step + AHEAD, stages + filling);
+#pragma unroll 2
+      for (int slice = 0; slice < SLICES; ++slice) sums.add(fetch(slice));
+      advance(step);
     }
   }
-  if constexpr (SETS == 2) __syncthreads();  // the stages are free to hold the slabs
 }
 
 template <class J>

@@ -44,15 +44,16 @@ class PlainSums {
 
  public:
   static constexpr int STEP = 4, SLAB = smaller(ROWS, 32), PITCH = COLUMNS + 4;
-  static constexpr int SETS = 1;  // of fragments; a second would not fit in the registers
 
   struct Fragments {
     float a[DOWN][4], b[ACROSS][4];
   };
 
-  static DEV void fetch(Fragments& out, const char* tiles, u32 row, u32 column, int depth) {
+  static DEV Fragments fetch(const char* tiles, u32 row, u32 column, int depth) {
+    Fragments out;
     read<TileA, 8>(out.a, tiles, row, lane_g(), depth);
     read<TileB, 4>(out.b, tiles + TileA::BYTES, column, lane_t(), depth);
+    return out;
   }
 
   DEV void add(const Fragments& in) {
@@ -123,13 +124,13 @@ class TensorSums {
 
  public:
   static constexpr int STEP = 2 * HALF_STEP, SLAB = 16, PITCH = COLUMNS + 8;
-  static constexpr int SETS = 2;  // of fragments: the next is fetched while this one is multiplied
 
   struct Fragments {
     u32 a[DOWN][4], b[ceil_div(ACROSS, 2)][4];
   };
 
-  static DEV void fetch(Fragments& out, const char* tiles, u32 row, u32 column, int depth) {
+  static DEV Fragments fetch(const char* tiles, u32 row, u32 column, int depth) {
+    Fragments out;
     constexpr int SECOND = ACROSS == 1 ? 0 : 8;
     UNROLL for (int j = 0; j < ACROSS; j += 2) {
       read<TileB, SECOND, false>(out.b[j / 2], tiles + TileA::BYTES, column + 8 * j, depth);
@@ -137,6 +138,7 @@ class TensorSums {
     UNROLL for (int i = 0; i < DOWN; ++i) {
       read<TileA, 8, true>(out.a[i], tiles, row + 16 * i, depth);
     }
+    return out;
   }
 
   DEV void add(const Fragments& in) {
