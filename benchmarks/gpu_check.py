@@ -50,7 +50,9 @@ def command_for(stage: str, args: argparse.Namespace) -> list[str] | None:
     if stage not in ("memcheck", "racecheck"):
         return command
     tool = shutil.which("compute-sanitizer")
-    return [tool, "--tool", stage, "--error-exitcode", "1", *command] if tool else None
+    # Libraries probe the driver with calls that may fail; CuPy raises for those that matter.
+    flags = ["--error-exitcode", "1", *["--report-api-errors", "no"] * (stage == "memcheck")]
+    return [tool, "--tool", stage, *flags, *command] if tool else None
 
 
 class Results:

@@ -28,7 +28,7 @@ import dlcore as dl
 from dlcore.backends.cuda import install
 from dlcore.core import context
 
-CHECK_LR = 3e-4
+CHECK_LR = 3e-5  # moves the loss well beyond rounding, and not so far that the path is chaotic
 # PyTorch's ways to run a step, as (channels last, compiled, one CUDA graph). Slow to build is last.
 PEERS = {
     "eager": (False, False, False),

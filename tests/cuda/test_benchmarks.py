@@ -78,9 +78,11 @@ def test_the_kernel_report_fails_on_a_spill_and_on_too_much_shared_memory(
         report.nvrtc.library()
     except importlib.metadata.PackageNotFoundError:
         pytest.skip('NVRTC is not installed: pip install ".[nvrtc]"')
+    monkeypatch.setattr("dlcore.backends.cuda.parts.LARGE_PRODUCT", 0)
+    monkeypatch.setattr("dlcore.backends.cuda.tiles.SHAPES", [(128, 128, 2)])
     backend = report.collect("mlp", report.CARDS[80], "fp32", tiles=1)
-    product = max(backend.sources, key=lambda source: source.text.count("TILE_ROWS ="))
-    starved = product.text.replace("__launch_bounds__(THREADS, 2)", "__launch_bounds__(THREADS, 8)")
+    product = next(source for source in backend.sources if source.name.startswith("fp32"))
+    starved = product.text.replace("__launch_bounds__(THREADS, 1)", "__launch_bounds__(THREADS, 4)")
     monkeypatch.setattr(report, "collect", lambda *_: backend)
     for changes, words in [
         ({}, "No kernel spills"),
