@@ -1,12 +1,14 @@
 """Unpacking zip and tar archives, whole or not at all, and never outside their folder."""
 
 import lzma
+import shutil
 import tarfile
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
+from typing import IO, cast
 
 from dlcore.core.errors import InputError
 from dlcore.data.disk import check_room, locked
@@ -44,7 +46,12 @@ def _extract(archive: Path, folder: Path) -> None:
         else:
             with tarfile.open(archive) as tar:
                 _check(archive, folder, ((m.name, m.size, m.isfile() or m.isdir()) for m in tar))
-                tar.extractall(folder, filter="data")
+                for member in filter(tarfile.TarInfo.isfile, tar):
+                    # Only the content: extractall's filters are missing before Python 3.11.4.
+                    target = folder / member.name
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    with target.open("wb") as file:
+                        shutil.copyfileobj(cast(IO[bytes], tar.extractfile(member)), file)
     except (*damage, RuntimeError) as error:  # the last is for passwords and rare compressions
         cause = str(error).partition("\n")[0].rstrip(":")
         raise InputError(
