@@ -121,7 +121,8 @@ class Stepper:
 
 def first_non_finite(model: nn.Module, images: Tensor) -> str:
     """Words for the first layer whose output is NaN or infinite. The model is left unchanged."""
-    layers, found = model.named_modules(), []
+    layers = model.named_modules()
+    found: list[str] = []
 
     def check(layer: nn.Module, inputs: Any, result: Any) -> Any:
         if isinstance(result, Tensor) and not found and not np.isfinite(result.numpy()).all():
