@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlcore.backends.cpu.builder.values import Index, Val, from_lanes, type_name
-from dlcore.core.spec import BOOL, UINT8, Shape, strides_of
+from dlcore.core.spec import BOOL, INT32, UINT8, Shape, strides_of
 
 if TYPE_CHECKING:
     from dlcore.backends.cpu.builder.code import Code
@@ -74,6 +74,10 @@ class View:
         pointer, size = self._pointer(self.offset), self.dtype.itemsize
         text = f"load {type_name(self._stored, lanes)}, ptr {pointer}, align {size}"
         return self.code.value(text, self._stored, lanes).astype(self.dtype)
+
+    def load_word(self) -> Val:
+        """The four bytes from the origin on, as an int32. They need not be aligned."""
+        return self.code.value(f"load i32, ptr {self._pointer(self.offset)}, align 1", INT32, 1)
 
     def store(self, value: Val) -> None:
         value = value.astype(self.dtype).astype(self._stored)

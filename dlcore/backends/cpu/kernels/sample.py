@@ -1,11 +1,13 @@
 """Bilinear sampling of images, a vector of result pixels at a time."""
 
+import math
+
 from dlcore.backends.cpu.builder import INDEX, Index, Val, Variable, View, maximum, minimum, where
 from dlcore.backends.cpu.builder.values import from_lanes
 from dlcore.backends.cpu.kernels.move import clamped
 from dlcore.backends.cpu.kernels.output import Output
 from dlcore.backends.cpu.plan import Plan
-from dlcore.core.spec import FLOAT32, INT32, round_up
+from dlcore.core.spec import FLOAT32, INT32, UINT8, round_up
 from dlcore.ops.image import Sample
 
 
@@ -33,6 +35,23 @@ def _blend(image: View, corners: list[tuple[Val, Val]], channel: Index) -> Val:
     return total.value
 
 
+def _blend_colours(image: View, corners: list[tuple[Val, Val]]) -> Val:
+    """Each lane's three 8-bit channels, side by side. One 32-bit load fetches a whole pixel."""
+    k, lanes = image.code, corners[0][0].lanes
+    totals = [k.constant(0, FLOAT32, lanes)] * 3
+    for offsets, weights in corners:
+        starts = minimum(offsets, math.prod(image.shape) - 4)  # not past the image's last byte
+        places = [image.moved(starts.lane(lane).astype(INDEX)) for lane in range(lanes)]
+        words = from_lanes([place.load_word() for place in places], lanes)
+        words = where(starts == offsets, words, words >> 8)
+        for channel, total in enumerate(totals):
+            totals[channel] = (words >> 8 * channel & 255).astype(FLOAT32).fma(weights, total)
+    red, green, blue = totals
+    both = range(2 * lanes)
+    order = [channel * lanes + lane for lane in range(lanes) for channel in range(3)]
+    return red.shuffle(both, green).shuffle(order, blue.shuffle(both))
+
+
 def sample(k: Plan, op: Sample, out: Output) -> None:
     """Points and weights are vectors. Only the pixels are fetched one by one."""
     k.name = "sample"
@@ -56,6 +75,9 @@ def sample(k: Plan, op: Sample, out: Output) -> None:
                 for y, a in _neighbours(points[0], height, op.clamp)
                 for x, b in _neighbours(points[1], width, op.clamp)
             ]
+            if images.dtype == UINT8 and channels == 3 and lanes > 1 and height * width > 1:
+                line.at(first).store(_blend_colours(image, corners))
+                continue
             for channel in k.each(channels, 3):
                 values = _blend(image, corners, channel)
                 for lane in range(lanes):
