@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +19,7 @@ INDEX = np.dtype(np.int64)
 Index = Any  # an int, known while emitting, or a Val of INDEX
 
 
+@cache
 def type_name(dtype: np.dtype, lanes: int = 1) -> str:
     if dtype.kind == "f":
         scalar = "float" if dtype.itemsize == 4 else "double"
@@ -68,14 +71,11 @@ class Val:
     A scalar or a Python number beside a vector is repeated across its lanes.
     """
 
-    __slots__ = ("code", "dtype", "lanes", "name")
+    __slots__ = ("code", "dtype", "lanes", "name", "type")
 
     def __init__(self, code: Code, name: str, dtype: np.dtype, lanes: int) -> None:
         self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
-
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+        self.type = type_name(dtype, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -186,7 +186,7 @@ def from_lanes(scalars: Sequence[Val], lanes: int) -> Val:
 
 def matched(*operands: Any) -> list[Val]:
     """Vals and numbers as Vals of one type."""
-    widest = max((x for x in operands if isinstance(x, Val)), key=lambda x: x.lanes)
+    widest = max([x for x in operands if isinstance(x, Val)], key=attrgetter("lanes"))
     code, dtype, lanes = widest.code, widest.dtype, widest.lanes
     return [
         x.splat(lanes) if isinstance(x, Val) else code.constant(x, dtype, lanes) for x in operands

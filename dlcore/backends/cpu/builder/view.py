@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dlcore.backends.cpu.builder.code import Code
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class View:
     """Like a NumPy view, with no bounds checks. Strides count elements.
 
@@ -43,21 +43,28 @@ class View:
         )
 
     def moved(self, elements: Index) -> View:
+        base, offset = self.base, self.offset
         if isinstance(elements, Val):
-            return replace(self, base=self._pointer(elements))
-        return replace(self, offset=self.offset + elements)
+            base = self._pointer(elements)
+        else:
+            offset += elements
+        return View(self.code, base, self.dtype, self.shape, self.strides, offset)
 
     def at(self, *indices: Index) -> View:
-        terms = [index * stride for index, stride in zip(indices, self.strides) if stride]
-        known = sum(term for term in terms if not isinstance(term, Val))
-        return self.moved(sum(term for term in terms if isinstance(term, Val))).moved(known)
+        known, computed = 0, cast(Index, 0)
+        for index, stride in zip(indices, self.strides):
+            if not isinstance(index, Val):
+                known += index * stride
+            elif stride:
+                computed += index * stride
+        return (self.moved(computed) if isinstance(computed, Val) else self).moved(known)
 
     def __getitem__(self, indices: Any) -> View:
         indices = indices if isinstance(indices, tuple) else (indices,)
         return self.at(*indices).strided(self.shape[len(indices) :], self.strides[len(indices) :])
 
     def strided(self, shape: Sequence[int], strides: Sequence[int]) -> View:
-        return replace(self, shape=tuple(shape), strides=tuple(strides))
+        return View(self.code, self.base, self.dtype, tuple(shape), tuple(strides), self.offset)
 
     def reshaped(self, *shape: int) -> View:
         """The memory from here on, as a C-ordered array."""

@@ -88,7 +88,8 @@ def _combination(factors: Sequence[float], values: Sequence[Val]) -> Val:
 
 def _mirror(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether two lines differ only in some signs."""
-    return bool(np.allclose(abs(a), abs(b)) and (a * b > 0).any() and (a * b < 0).any())
+    is_alike = all(math.isclose(abs(x), abs(y)) for x, y in zip(a.tolist(), b.tolist()))
+    return is_alike and (a * b).min() < 0 < (a * b).max()
 
 
 def transform(matrix: np.ndarray, values: Sequence[Val]) -> list[Val]:
