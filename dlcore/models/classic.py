@@ -45,7 +45,8 @@ def lenet5_1998(classes: int, channels: int, size: int) -> nn.Sequential:
     padding = max(33 - size, 0) // 2
     side = ((size + 2 * padding - 4) // 2 - 4) // 2
     table = [[str(row) in inputs for inputs in C3_INPUTS.split()] for row in range(6)]
-    output = nn.RBF(84, classes, trainable=False)
+    # Glyphs lie about 100 apart, which unscaled is far too steep for a softmax.
+    output = nn.RBF(84, classes, gamma=1 / 16, trainable=False)
     codes = digit_glyphs() if classes == 10 else 2.0 * (output.centres.numpy() > 0) - 1
     output.centres.assign(codes)
     return _for_tanh(nn.Sequential(

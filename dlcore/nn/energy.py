@@ -1,7 +1,7 @@
 """Layers that are defined by an energy: the restricted Boltzmann machine and the RBF output."""
 
 from dlcore.core import context, faults
-from dlcore.core.checks import check_counts
+from dlcore.core.checks import check_counts, check_numbers
 from dlcore.core.errors import InputError
 from dlcore.core.tensor import Tensor, apply
 from dlcore.nn.module import Buffer, Module
@@ -60,14 +60,18 @@ class RBM(Module):
 
 
 class RBF(Module):
-    """Minus the squared distance to each of `centres`, (in, out), so the nearest scores highest.
+    """-gamma * the squared distance to each of `centres`, (in, out): the nearest scores highest.
 
     LeNet-5 ends with fixed centres: pass `trainable=False`, and assign them.
     """
 
-    def __init__(self, in_features: int, out_features: int, trainable: bool = True) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, gamma: float = 1.0, trainable: bool = True
+    ) -> None:
         check_counts(in_features=in_features, out_features=out_features)
-        self.in_features, self.out_features, self.trainable = in_features, out_features, trainable
+        check_numbers(gamma=gamma)
+        self.in_features, self.out_features = in_features, out_features
+        self.gamma, self.trainable = gamma, trainable
         centres = normal((in_features, out_features), 1)
         self.centres = centres if trainable else Buffer.of(centres)
 
@@ -77,4 +81,5 @@ class RBF(Module):
             raise InputError(
                 f"RBF takes {self.in_features} features on the last axis, but got shape {x.shape}"
             )
-        return 2 * (x @ self.centres) - (x * x).sum(-1, keepdims=True) - (self.centres**2).sum(0)
+        squares = (x * x).sum(-1, keepdims=True) + (self.centres**2).sum(0)
+        return self.gamma * (2 * (x @ self.centres) - squares)

@@ -112,11 +112,11 @@ def _unroll(
         outputs = stack([written[t] for t in sorted(order)])
 
     def gradients(of_outputs: Tensor | None, of_memory: list[Tensor]) -> list[Tensor]:
-        dh, of_gates, transposed = zeros(h.shape, h.dtype), {}, weight.T
+        dh, of_gates = zeros(h.shape, h.dtype), {}
         for t in reversed(order):
             dh = dh if of_outputs is None else dh + of_outputs[t]
             of_gates[t], of_memory = backs[t](dh, of_memory)
-            dh = of_gates[t] @ transposed
+            dh = apply(MatMul(transpose_b=True), of_gates[t], weight)
         all_read, all_gates = (concatenate([x[t] for t in sorted(x)]) for x in (read, of_gates))
         of_weight = apply(MatMul(transpose_a=True), all_read, all_gates)
         return [all_gates.reshape(inputs.shape), of_weight, dh, *of_memory]

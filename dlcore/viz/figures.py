@@ -127,6 +127,7 @@ def occlusion(
     left, top = columns[0] - stride / 2, rows[0] - stride / 2
     extent = (left, left + stride * len(columns), top + stride * len(rows), top)
     shading = ax.imshow(heat, "RdYlBu", alpha=0.6, extent=extent)
+    ax.set(xlim=(-0.5, x.shape[2] - 0.5), ylim=(x.shape[1] - 0.5, -0.5))
     figure.colorbar(shading, ax=ax, label="probability", shrink=0.7)
     ax.set_axis_off()
     return figure

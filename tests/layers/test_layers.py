@@ -105,8 +105,8 @@ def test_scaled_tanh_keeps_one():
 
 
 def test_rbf_gives_minus_squared_distances():
-    layer = nn.RBF(3, 4, trainable=False)
-    assert_close(layer(STEPS), -((STEPS[..., None] - layer.centres.numpy()) ** 2).sum(-2))
+    layer = nn.RBF(3, 4, 0.5, trainable=False)
+    assert_close(layer(STEPS), -((STEPS[..., None] - layer.centres.numpy()) ** 2).sum(-2) / 2)
     assert not layer.parameters()
 
 
