@@ -1,7 +1,7 @@
 """Compile the kernels that the models use for four generations of card. It needs no GPU.
 
-    python benchmarks/kernel_report.py                 each model on each card, in one precision
-    python benchmarks/kernel_report.py --all           in every precision, with every searched tile
+    python benchmarks/kernel_report.py                 a share that takes three minutes of one core
+    python benchmarks/kernel_report.py --all           every model, card, precision and searched tile
     python benchmarks/kernel_report.py alexnet --arch 90 --precision bf16 --each
 
 The kernels are those of `dl.fit` at batch 128: augmentation, the training step and validation.
@@ -39,6 +39,7 @@ CARDS = {
     120: Card("RTX 5090", 120, multiprocessors=170, shared_bytes=99 << 10),
 }
 BATCH = 128
+ALEXNETS_KIN = ("alexnet-2012", "zfnet")  # slow to compile, so by default each gets two cards
 compile_for = cache(nvrtc.compile_for)
 
 
@@ -143,6 +144,19 @@ def report(name: str, card: Card, precision: str, tiles: int, each: bool) -> lis
     ]
 
 
+def chosen(args: argparse.Namespace) -> Iterator[tuple[str, Card, str]]:
+    """By default, precisions take turns, so that each card meets each of its own in some model."""
+    cards = [CARDS[args.arch]] if args.arch else list(CARDS.values())
+    for number, name in enumerate(args.models or dl.models.CATALOGUE):
+        is_thinned = name in ALEXNETS_KIN and not (args.all or args.models or args.arch)
+        for turn, card in enumerate(cards, number):
+            own = card.precisions
+            usual = own if args.all else [own[turn % len(own)]]
+            for precision in [args.precision] if args.precision else usual:
+                if precision in own and not (is_thinned and turn % 2 == 0):
+                    yield name, card, precision
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -153,6 +167,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--all", action="store_true")
     parser.add_argument("--each", action="store_true", help="a line for each kernel")
     args = parser.parse_args(arguments)
+    if unknown := set(args.models) - set(dl.models.CATALOGUE):
+        parser.error(f"there is no model {', '.join(unknown)}")
     try:
         nvrtc.library()
     except PackageNotFoundError:
@@ -160,18 +176,11 @@ def main(arguments: list[str] | None = None) -> int:
 
     print(f"{'model':<14}{'card':<8}{'precision':<18} registers  shared KB  spills", end="")
     print("  kernels  launches      MB")
-    faults = []
-    for number, name in enumerate(args.models or dl.models.CATALOGUE):
-        for turn, card in enumerate([CARDS[args.arch]] if args.arch else CARDS.values(), number):
-            # Taking turns, so that each card meets each of its precisions in some model.
-            precisions = (
-                card.precisions if args.all else [card.precisions[turn % len(card.precisions)]]
-            )
-            for precision in (
-                {args.precision} & set(card.precisions) if args.precision else precisions
-            ):
-                tiles = tuning.CANDIDATES if args.all else 1
-                faults += report(name, card, precision, tiles, args.each)
+    if not any(chosen(args)):
+        parser.error(f"sm_{args.arch} has no {args.precision}")
+    faults, tiles = [], tuning.CANDIDATES if args.all else 1
+    for name, card, precision in chosen(args):
+        faults += report(name, card, precision, tiles, args.each)
     print("\n".join(faults) or "No kernel spills, and each fits in its card's shared memory.")
     return 1 if faults else 0
 

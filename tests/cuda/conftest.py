@@ -23,6 +23,20 @@ def one_gpu(request):
     return context.backend()
 
 
+@pytest.fixture
+def built(monkeypatch):
+    """(label, name) of each launch that any GPU builds during the test."""
+    found, build = [], CudaBackend.build
+
+    def noting(backend, op, inputs):
+        kernel = build(backend, op, inputs)
+        found.append((op.label, kernel.name))
+        return kernel
+
+    monkeypatch.setattr(CudaBackend, "build", noting)
+    return found
+
+
 def fresh_emulator(card=H100):
     """Choose an emulated GPU that has built no kernel yet, and return its driver."""
     context.device.chosen = backend = CudaBackend(EmulatedDriver(card))

@@ -114,7 +114,7 @@ def run_three_passes():
 
 
 # Each tile in one precision. float32 has too few registers for the first four.
-TILE_PRECISIONS = ["bf16", "tf32", "fp16", "bf16", *["fp32", "bf16", "tf32"] * 4]
+TILE_PRECISIONS = ["bf16", "fp16", "tf32", "bf16", *["fp32", "bf16", "tf32"] * 4]
 
 
 @pytest.mark.parametrize(
@@ -122,17 +122,17 @@ TILE_PRECISIONS = ["bf16", "tf32", "fp16", "bf16", *["fp32", "bf16", "tf32"] * 4
     list(zip(tiles.SHAPES, TILE_PRECISIONS, strict=True)),
     ids=str,
 )
-def test_every_tile_gives_the_same_bits(one_gpu, shape, precision, monkeypatch):
+def test_every_tile_gives_the_same_bits(one_gpu, shape, precision, monkeypatch, built):
     use_precision(precision)
     usual = run_three_passes()
+    built.clear()
     monkeypatch.setattr(parts, "LARGE_PRODUCT", 0)
     monkeypatch.setattr(tiles, "SHAPES", [shape])
     context.device.chosen = forced = CudaBackend(one_gpu.driver)
     forced.precision, forced.searches = precision, False
     for found, expected in zip(run_three_passes(), usual):
         np.testing.assert_array_equal(found, expected)
-    names = [kernel.name for kernel in forced._kernels.values()]
-    assert sum(name.startswith(f"{precision} {shape[0]}x{shape[1]}x") for name in names) == 3
+    assert sum(name.startswith(f"{precision} {shape[0]}x{shape[1]}x") for _, name in built) == 3
 
 
 @pytest.mark.emulated
@@ -146,7 +146,7 @@ def test_ldmatrix_meets_no_bank_conflict(precision):
 
 
 @pytest.mark.emulated
-def test_the_search_keeps_its_fastest_tile_and_survives_a_damaged_cache(monkeypatch, cache):
+def test_the_search_keeps_its_fastest_tile_and_survives_a_damaged_cache(monkeypatch, cache, built):
     monkeypatch.setattr(parts, "LARGE_PRODUCT", 0)
     a, b = BY_NAME["matmul"].arrays()
 
@@ -161,7 +161,7 @@ def test_the_search_keeps_its_fastest_tile_and_survives_a_damaged_cache(monkeypa
 
         driver.time = time
         assert_close(dl.matmul(a, b), a @ b)
-        return list(context.backend()._kernels.values())[-1].name, len(timed)
+        return built[-1][1], len(timed)
 
     tile, timings = search(fastest=2)
     assert timings and search(fastest=1) == (tile, 0)

@@ -71,14 +71,14 @@ def test_training_in_a_fast_precision_follows_the_cpus(gpu, precision, error):
         assert np.linalg.norm(move - cpu_move) < 10 * error * np.linalg.norm(cpu_move)
 
 
-def test_a_large_weights_update_in_its_gradients_epilogue_equals_the_cpus(gpu, monkeypatch):
+def test_a_large_weights_update_in_its_gradients_epilogue_equals_the_cpus(gpu, monkeypatch, built):
+    context.device.chosen = CudaBackend(gpu.driver)
     monkeypatch.setattr("dlcore.backends.cuda.lower.LARGE_WEIGHT", 0)
     model = nn.Sequential(nn.Linear(70, 44), nn.ReLU(), nn.Linear(44, 10))
     (_, moves), (_, cpu_moves) = train_here_and_on_the_cpu(lambda: (model, (9, 70)))
     for move, cpu_move in zip(moves, cpu_moves):
         assert_close(move, cpu_move, 1e-3)
-    labels = [op.label for op, *_ in gpu._kernels]
-    assert any("MatMul > multiply add where subtract" in label for label in labels)
+    assert any("MatMul > multiply add where subtract" in label for label, _ in built)
 
 
 def test_lenets_step_is_one_graph_of_twenty_launches_or_fewer(one_gpu):

@@ -102,6 +102,8 @@ class Multiplication:
         size, is_plain = self.element.itemsize, self.precision == "fp32"
         down, across = rows // warps_down, columns * warps_down // WARPS  # of one warp
         fragments = down // 2 + across if is_plain else (down + across) // 2
+        if self.precision == "tf32":  # to round them, and to address those that `ldmatrix` cannot
+            fragments += 8 * (3 - self.a.deep - self.b.deep)
         slabs = 4 * WARPS * (min(down, 32) * (across + 4) if is_plain else 16 * (across + 8))
         least, most = (3, 4) if self.a.is_async or self.b.is_async else (2, 2)
         # A small product shares its launch, and must leave room for the other jobs' blocks.
