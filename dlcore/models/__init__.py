@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dlcore.core.errors import InputError
-from dlcore.models import classic
+from dlcore.models import classic, resnet
 from dlcore.nn import Sequential
 from dlcore.nn.linear import check_counts
 
@@ -30,6 +30,7 @@ CATALOGUE = {
     "alexnet": Entry(classic.alexnet, 1000, 3, 224, 63),
     "alexnet-2012": Entry(classic.alexnet_2012, 1000, 3, 227, 67),
     "zfnet": Entry(classic.zfnet, 1000, 3, 224, 53),
+    "resnet18": Entry(resnet.resnet18, 1000, 3, 224, 1),
 }
 
 

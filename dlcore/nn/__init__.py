@@ -17,6 +17,7 @@ from dlcore.nn.pooling import (
     Subsampling2d,
 )
 from dlcore.nn.recurrent import LSTM, RNN, Embedding, FinalState
+from dlcore.nn.residual import Residual
 
 __all__ = [
     "LSTM",
@@ -46,6 +47,7 @@ __all__ = [
     "MaxUnpool2d",
     "Module",
     "ReLU",
+    "Residual",
     "ScaledTanh",
     "Sequential",
     "Sigmoid",

@@ -1,7 +1,7 @@
 """A model made of built-in layers, as JSON and back. Nothing in a description is ever run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,12 @@ LAYERS = {
     if isinstance(layer := getattr(nn, name), type)
     and issubclass(layer, nn.Module)
     and layer is not nn.Module
+}
+# Layers that are made of others, and the arguments that make each again.
+CONTAINERS: dict[type, Callable[[Any], list[Any]]] = {
+    nn.Sequential: lambda layer: layer.layers,
+    nn.Ensemble: lambda layer: layer.members,
+    nn.Residual: lambda layer: [x for x in (layer.body, layer.shortcut) if x is not None],
 }
 
 
@@ -37,10 +43,8 @@ def _describe(layer: Any, seen: set[int]) -> dict[str, Any]:
     name = type(layer).__name__
     if LAYERS.get(name) is not type(layer) or "forward" in vars(layer):
         raise NotDescribable
-    if isinstance(layer, nn.Sequential):
-        return {"layer": name, "layers": [_describe(inner, seen) for inner in layer.layers]}
-    if isinstance(layer, nn.Ensemble):
-        return {"layer": name, "layers": [_describe(inner, seen) for inner in layer.members]}
+    if parts := CONTAINERS.get(type(layer)):
+        return {"layer": name, "layers": [_describe(inner, seen) for inner in parts(layer)]}
     tensors = set(map(id, layer.state().values()))
     if tensors & seen:  # shared weights would come back as separate ones
         raise NotDescribable
@@ -85,7 +89,7 @@ def _build(description: dict[str, Any], blanks: Blanks) -> nn.Module:
     if description["layer"] not in LAYERS:
         raise ValueError(f"this version has no layer {description['layer']!r}")
     layer = LAYERS[description["layer"]]
-    if layer in (nn.Sequential, nn.Ensemble):
+    if layer in CONTAINERS:
         return layer(*(_build(inner, blanks) for inner in description["layers"]))
     settings = description["settings"]
     blanks.spend(max(settings.get("num_features", 0), 0))  # such layers draw no weights

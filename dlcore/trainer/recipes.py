@@ -27,6 +27,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "alexnet": {**LARGE, "batch_size": 32},
     "alexnet-2012": {**LARGE, "color_noise": 0.1},
     "zfnet": LARGE,
+    "resnet18": {**LARGE, "lr": 2e-3, "batch_size": 32},
 }
 PHOTOS: dict[str, Any] = {"crop": 0.6, "flip": True}
 # In ten epochs AlexNet is far from overfitting, so harder crops only slow it down.

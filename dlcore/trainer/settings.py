@@ -28,7 +28,7 @@ class Basics:
     """All settings but those of augmentation."""
 
     model: str = "lenet5"
-    """mlp, lenet5, lenet5-1998, lenet-caffe, ciresan, alexnet, alexnet-2012 or zfnet."""
+    """mlp, lenet5, lenet5-1998, lenet-caffe, ciresan, alexnet, alexnet-2012, zfnet or resnet18."""
     data: str = "mnist-sample"
     """A data set's name or path."""
     classes: int | str | None = None

@@ -8,7 +8,7 @@ from dlcore.trainer.recipes import RECIPES
 
 COUNTS = {"mlp": 286_810, "lenet5": 61_706, "lenet-caffe": 431_080, "alexnet": 61_100_840}
 COUNTS |= {"lenet5-1998": 60_000, "ciresan": 76_040}
-COUNTS |= {"alexnet-2012": 60_965_224, "zfnet": 62_357_608}
+COUNTS |= {"alexnet-2012": 60_965_224, "zfnet": 62_357_608, "resnet18": 11_689_512}
 
 
 @pytest.mark.parametrize("name", dl.models.CATALOGUE)
