@@ -43,5 +43,5 @@ from dlcore.ops.pool import adaptive_avg_pool2d, avg_pool2d, max_pool2d, max_unp
 from dlcore.ops.random import rand, randn, seed
 from dlcore.ops.reduce import log_softmax, softmax
 from dlcore.ops.shape import concatenate, pad, stack
-from dlcore.trainer import History, Settings, evaluate, fit, load, predict, save
+from dlcore.trainer import Callback, History, Settings, evaluate, fit, load, predict, save
 from dlcore.trainer.pretraining import pretrain

@@ -32,6 +32,7 @@ class Progress:
     history: list[dict[str, Any]] = field(default_factory=list)  # a line for each finished epoch
     batches: int = 0  # done in the next epoch
     seconds: float = 0.0  # that they took
+    update_ratios: dict[str, float] = field(default_factory=dict)  # measured midway through it
     best_epoch: int = 0  # for early stopping
     best_weights: Arrays = field(default_factory=dict)
 

@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from dlcore.trainer.signals import is_interactive
+from dlcore.pages import is_interactive, is_notebook
+from dlcore.trainer.history import scores_of
 
 
 class Display:
@@ -22,7 +23,8 @@ class Display:
             print(f"note: {line}", file=sys.stderr, flush=True)
 
     def open_bar(self, title: str, done: int, total: int) -> None:
-        if self.verbose and (sys.stderr.isatty() or is_interactive()):
+        is_watched = sys.stderr.isatty() or is_interactive()
+        if self.verbose and is_watched and not is_notebook():  # which has its own, by the curves
             from tqdm import tqdm
 
             self._bar = tqdm(desc=title, initial=done, total=total, unit="batch", leave=False)
@@ -39,7 +41,5 @@ class Display:
 
     def epoch(self, line: dict[str, Any], epochs: int) -> None:
         parts = [f"{line['epoch']:>{len(str(epochs))}}/{epochs}"]
-        for name in ("train_loss", "holdout_loss", "val_loss", "val_top1", "val_top5"):
-            if line.get(name) is not None:
-                parts.append(f"{name} {line[name]:{'.4f' if name.endswith('loss') else '.2%'}}")
+        parts += map(" ".join, scores_of(line).items())
         self.say("epoch", "  ".join([*parts, f"{line['images_per_second']:,.0f} images/s"]))

@@ -3,7 +3,7 @@
 import gc
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,39 +19,32 @@ from dlcore.data import load as load_data
 from dlcore.data.augment import CENTRE, Preprocessing
 from dlcore.data.dataset import Pixels
 from dlcore.ops.random import generator, seed
+from dlcore.pages import is_interactive
 from dlcore.trainer import adapt
+from dlcore.trainer.callbacks import Callback, built_in, checked_callbacks
 from dlcore.trainer.checkpoint import Checkpoints
 from dlcore.trainer.display import Display
 from dlcore.trainer.folder import RunFolder, claimed, latest_run
+from dlcore.trainer.history import History
 from dlcore.trainer.inference import Predictor
-from dlcore.trainer.loop import History, Loop
+from dlcore.trainer.loop import Loop
 from dlcore.trainer.modelfile import checked_model
 from dlcore.trainer.recipes import settings_for
 from dlcore.trainer.settings import Settings, as_toml, checked, read_toml
-from dlcore.trainer.signals import is_interactive
 from dlcore.trainer.step import Stepper
 
 HELD_OUT = 0.1  # of the training set, for early stopping to watch in place of a test set
 
 
-def fit(model: nn.Module | str, data: Any, **options: Any) -> History:
+def fit(model: nn.Module | str, data: Any, *, callbacks: Any = (), **options: Any) -> History:
     """Train a classifier, and return a line of metrics for each epoch.
 
     `model` is a Module, which is trained in place, or a name from `dl.models`. `data` is whatever
     `dl.data.load` takes. The options are the fields of `dl.Settings`; with `out=FOLDER` the run
-    keeps checkpoints there. In a notebook, an interrupt returns the history so far.
+    keeps checkpoints there. `callbacks` are `dl.Callback`s, or functions that take the history
+    after each epoch. In a notebook, an interrupt returns the history so far.
     """
-    own_model = None if isinstance(model, str) else checked_model(model)
-    own_data = None if isinstance(data, str | os.PathLike) else data
-    if data is None:
-        raise InputError("fit needs data: a name, a path, a Dataset or (images, labels)")
-    if own_model is None:
-        options["model"] = model
-    elif "catalogue_name" in vars(own_model):
-        options["model"] = vars(own_model)["catalogue_name"]
-    if own_data is None:
-        options["data"] = data
-    history = train(options, own_model, own_data)
+    history = train(*sorted_out(model, data, options), callbacks=checked_callbacks(callbacks))
     stopped_by = history.interrupted_by
     if stopped_by and not (stopped_by == signal.SIGINT and is_interactive()):
         try:
@@ -62,12 +55,30 @@ def fit(model: nn.Module | str, data: Any, **options: Any) -> History:
     return history
 
 
+def sorted_out(
+    model: nn.Module | str, data: Any, options: dict[str, Any]
+) -> tuple[dict[str, Any], nn.Module | None, Any]:
+    """The options with what was given by name, and the model and data that were not."""
+    own_model = None if isinstance(model, str) else checked_model(model)
+    own_data = None if isinstance(data, str | os.PathLike) else data
+    if data is None:
+        raise InputError("fit needs data: a name, a path, a Dataset or (images, labels)")
+    if own_model is None:
+        options["model"] = model
+    elif "catalogue_name" in vars(own_model):
+        options["model"] = vars(own_model)["catalogue_name"]
+    if own_data is None:
+        options["data"] = data
+    return options, own_model, own_data
+
+
 def train(
     options: dict[str, Any],
     model: nn.Module | None = None,
     data: Any = None,
     *,
     always_keep: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> History:
     """Run what the options describe. `always_keep` gives the run a folder even without `out`."""
     options = _gather(options, model is None, always_keep)
@@ -79,7 +90,7 @@ def train(
         run = Run(options, model, data, folder)
         try:
             with _precision(run.settings):
-                return run.prepare().run()
+                return run.prepare().run([*callbacks, *built_in(run.settings)])
         except MemoryError as error:
             reason = str(error)
         # Raised out here, so that no traceback keeps the run's memory for a notebook's lifetime.

@@ -1,40 +1,30 @@
 """The loop over epochs: training, validating, keeping checkpoints and stopping."""
 
 import math
-import signal
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dlcore import nn
 from dlcore.core.errors import DivergedError
 from dlcore.core.spec import ceil_div
 from dlcore.trainer import tensorfile
+from dlcore.trainer.callbacks import Callback
 from dlcore.trainer.checkpoint import Arrays, Checkpoints, Progress
 from dlcore.trainer.display import Display
 from dlcore.trainer.folder import RunFolder
+from dlcore.trainer.history import History
 from dlcore.trainer.inference import Predictor
 from dlcore.trainer.modelfile import about_model, on_host
 from dlcore.trainer.recipes import make_schedule
 from dlcore.trainer.settings import Settings
 from dlcore.trainer.signals import Signals
 from dlcore.trainer.step import Stepper
+from dlcore.trainer.updates import measuring
 
 LOOK_SECONDS = 0.25  # how often the host reads the loss, which makes it wait for the device
-
-
-class History(list[dict[str, Any]]):
-    """A dictionary for each finished epoch, as in metrics.jsonl. A name gives that column."""
-
-    model: nn.Module
-    folder: Path | None
-    interrupted_by: signal.Signals | None
-
-    def __getitem__(self, key: Any) -> Any:
-        return [line[key] for line in self] if isinstance(key, str) else super().__getitem__(key)
 
 
 class Stop(Exception):
@@ -59,13 +49,16 @@ class Loop:
         self.schedule = make_schedule(self.settings, self.updates * self.settings.epochs)
         self.signals = Signals()
         self.saved_at = time.monotonic()
+        self.callbacks: list[Callback] = []
+        self.is_called_off = False
 
     @property
     def epoch(self) -> int:
         """The epoch under way, from 1."""
         return len(self.progress.history) + 1
 
-    def run(self) -> History:
+    def run(self, callbacks: list[Callback]) -> History:
+        self.callbacks = callbacks
         with self.signals:
             try:
                 if self.progress.history:
@@ -76,16 +69,22 @@ class Loop:
                 pass
             finally:
                 self.display.close_bar()
-        if self._is_over():
-            self._keep_best()
-        history = History(self.progress.history)
+                if self._is_over():
+                    self._keep_best()
+                for callback in callbacks:
+                    callback.on_end(self._history())
+        return self._history()
+
+    def _history(self) -> History:
+        history = History(map(dict, self.progress.history))
         history.model, history.interrupted_by = self.model, self.signals.caught
         history.folder = self.folder.path if self.folder else None
         return history
 
     def _is_over(self) -> bool:
         done, patience = self.epoch - 1, self.settings.early_stopping or math.inf
-        return done >= self.settings.epochs or done - self.progress.best_epoch >= patience
+        is_stale = done - self.progress.best_epoch >= patience
+        return done >= self.settings.epochs or is_stale or self.is_called_off
 
     def _run_epoch(self) -> None:
         progress, batches = self.progress, self.stepper.batches
@@ -102,6 +101,7 @@ class Loop:
         line["images_per_second"] = self.count / progress.seconds
         line["data_wait"] = batches.waited / max(progress.seconds - earlier, 1e-9)
         line["lr"] = self.schedule(self.epoch * self.updates - 1)
+        line["update_ratios"], progress.update_ratios = progress.update_ratios, {}
         progress.history.append(line)
         progress.batches, progress.seconds = 0, 0.0
         self._note_best()
@@ -109,6 +109,8 @@ class Loop:
         self._publish(weights)
         self.display.close_bar()
         self.display.epoch(line, self.settings.epochs)
+        answers = [callback.on_epoch(self._history()) for callback in self.callbacks]
+        self.is_called_off = any(answer is True or answer is np.True_ for answer in answers)
 
     def _train(self, plan: np.ndarray) -> None:
         progress, stepper, accumulate = self.progress, self.stepper, self.settings.accumulate
@@ -121,15 +123,23 @@ class Loop:
             progress.batches += 1
             is_last = progress.batches == len(plan)
             is_update = is_last or progress.batches % accumulate == 0
-            stepper.step(rows, samples, self.schedule(update) if is_update else None)
+            with self._measuring(is_update and update == first_update + (self.updates - 1) // 2):
+                stepper.step(rows, samples, self.schedule(update) if is_update else None)
             if is_update and (
                 is_last or self._is_save_due() or time.perf_counter() - since > LOOK_SECONDS
             ):
                 seen = min(progress.batches * plan.shape[1], self.count)
-                self.display.advance(progress.batches, float(stepper.loss_sum) / seen)
+                loss = float(stepper.loss_sum) / seen
                 progress.seconds += time.perf_counter() - since
+                self.display.advance(progress.batches, loss)
+                for callback in self.callbacks:
+                    callback.on_progress(self.epoch - 1 + progress.batches / len(plan), loss)
                 self._pause()
                 since = time.perf_counter()
+
+    def _measuring(self, is_midway: bool) -> AbstractContextManager[None]:
+        trained, ratios = self.stepper.optimizer.parameters, self.progress.update_ratios
+        return measuring(self.model, trained, ratios) if is_midway else nullcontext()
 
     def _is_save_due(self) -> bool:
         minutes = (time.monotonic() - self.saved_at) / 60

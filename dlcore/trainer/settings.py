@@ -84,6 +84,8 @@ class Basics:
     """Also save a checkpoint this often within an epoch."""
     verbose: bool = True
     """Show progress."""
+    tensorboard: Path | None = None
+    """Also log each epoch to this folder, for TensorBoard."""
 
     normalize: bool = False
     """Bring each channel to mean 0 and deviation 1, rather than only dividing pixels by 255."""
@@ -100,7 +102,7 @@ class Settings(Augmentation, Basics):
 
 TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
 # Not kept with a run, so that its config.toml can start another.
-PASSING = ("config", "out", "resume", "verbose")
+PASSING = ("config", "out", "resume", "verbose", "tensorboard")
 
 # Numbers that are not listed may be 0 or more.
 LIMITS: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [

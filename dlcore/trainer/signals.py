@@ -1,15 +1,8 @@
 """Ctrl-C and SIGTERM, held back until training is between two steps."""
 
 import signal
-import sys
 import threading
 from typing import Any, Self
-
-
-def is_interactive() -> bool:
-    """Whether this is a notebook or a prompt."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return shell is not None or hasattr(sys, "ps1")
 
 
 class Signals:
