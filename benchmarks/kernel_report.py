@@ -13,7 +13,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError
@@ -125,23 +125,29 @@ def line(start: str, rows: list[Row], end: str) -> str:
     return f"{start:<40}{registers:>10}{shared:>11.0f}{sum(r.binary.spilled for r in rows):>8}{end}"
 
 
-def report(name: str, card: Card, precision: str, tiles: int, each: bool) -> list[str]:
-    """Print one model's kernels, and return what is wrong with them."""
-    backend = collect(name, card, precision, tiles)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        binaries = pool.map(lambda source: compile_for(card.arch, source.text), backend.sources)
-        rows = [Row(*pair, binary) for pair, binary in zip(backend.sources.items(), binaries)]
-    step = max(backend.idle.graphs, key=len)
-    moved = sum(array.nbytes for launch in step for array in launch.arrays) / 1e6
-    title = f"{name:<14}sm_{card.arch:<5}{precision}"
-    print(line(title, rows, f"{len(rows):>9}{len(step):>10}{moved:>8.0f}"), flush=True)
-    for row in rows if each else []:
-        print(line(f"  {row.source.name}", [row], f"   {row.label[:70]}"))
-    return [
-        f"{' '.join(title.split())}: {row.source.name} ({row.label[:70]}) {fault}"
-        for row in rows
-        for fault in row.faults(card)
-    ]
+class Report:
+    """One model on one card. Its kernels compile in `pool` while the next model is traced."""
+
+    def __init__(self, name: str, card: Card, precision: str, tiles: int, pool: Executor) -> None:
+        backend = collect(name, card, precision, tiles)
+        step = max(backend.idle.graphs, key=len)
+        self.title, self.card = f"{name:<14}sm_{card.arch:<5}{precision}", card
+        self.sources, self.launches = backend.sources, len(step)
+        self.moved = sum(array.nbytes for launch in step for array in launch.arrays) / 1e6
+        self.binaries = pool.map(lambda source: compile_for(card.arch, source.text), self.sources)
+
+    def show(self, each: bool) -> list[str]:
+        """Print the kernels once they are compiled, and return what is wrong with them."""
+        rows = [Row(*pair, binary) for pair, binary in zip(self.sources.items(), self.binaries)]
+        counts = f"{len(rows):>9}{self.launches:>10}{self.moved:>8.0f}"
+        print(line(self.title, rows, counts), flush=True)
+        for row in rows if each else []:
+            print(line(f"  {row.source.name}", [row], f"   {row.label[:70]}"))
+        return [
+            f"{' '.join(self.title.split())}: {row.source.name} ({row.label[:70]}) {fault}"
+            for row in rows
+            for fault in row.faults(self.card)
+        ]
 
 
 def chosen(args: argparse.Namespace) -> Iterator[tuple[str, Card, str]]:
@@ -178,9 +184,10 @@ def main(arguments: list[str] | None = None) -> int:
     print("  kernels  launches      MB")
     if not any(chosen(args)):
         parser.error(f"sm_{args.arch} has no {args.precision}")
-    faults, tiles = [], tuning.CANDIDATES if args.all else 1
-    for name, card, precision in chosen(args):
-        faults += report(name, card, precision, tiles, args.each)
+    tiles = tuning.CANDIDATES if args.all else 1
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC runs outside Python's lock
+        reports = [Report(*case, tiles, pool) for case in chosen(args)]
+        faults = [fault for report in reports for fault in report.show(args.each)]
     print("\n".join(faults) or "No kernel spills, and each fits in its card's shared memory.")
     return 1 if faults else 0
 

@@ -123,11 +123,13 @@ class CupyDriver:
         self.xp.cuda.get_current_stream().synchronize()
 
     def compile(self, text: str, function: str, shared: int) -> Function:
-        with self.xp.cuda.Device(self._device):  # a new thread starts on device 0
-            raw = self.xp.RawKernel(text, function, NVRTC_OPTIONS)
-            raw.compile()
-            if shared > DEFAULT_SHARED:
-                raw.max_dynamic_shared_size_bytes = shared
+        # A new thread has no context, and CuPy gives it none for a source that it has seen before.
+        # `with Device` would not do: it binds nothing on device 0, and elsewhere opens device 0.
+        self.xp.cuda.runtime.setDevice(self._device)
+        raw = self.xp.RawKernel(text, function, NVRTC_OPTIONS)
+        raw.compile()
+        if shared > DEFAULT_SHARED:
+            raw.max_dynamic_shared_size_bytes = shared
         return lambda blocks, arrays: raw((blocks,), (THREADS,), arrays, shared_mem=shared)
 
     def capture(self, launches: Sequence[Launch]) -> Launch:
