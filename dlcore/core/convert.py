@@ -29,8 +29,9 @@ def native(values: Any) -> Array:
     if np.ma.is_masked(values):
         raise InputError("a tensor cannot have masked values: choose theirs with .filled()")
     try:
-        return np.asarray(values)
-    except (ValueError, TypeError) as error:
+        has_only_dlpack = hasattr(values, "__dlpack__") and not hasattr(values, "__array__")
+        return np.from_dlpack(values) if has_only_dlpack else np.asarray(values)
+    except (ValueError, TypeError, BufferError) as error:
         raise InputError(f"these values do not form an array: {error}") from None
 
 

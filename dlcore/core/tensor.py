@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.core import context
+from dlcore.core import context, hosting
 from dlcore.core.convert import as_array, check_fits, checked_dtype, storage_dtype
 from dlcore.core.errors import InputError, TraceError, UsageError
 from dlcore.core.executor import executor
 from dlcore.core.graph import Value
 from dlcore.core.methods import augmented, call, forwarded
 from dlcore.core.op import Op
-from dlcore.core.spec import Array, Shape, Spec
+from dlcore.core.spec import BOOL, FLOAT32, INT32, Array, Shape, Spec
 
 Axes = int | Sequence[int] | None
 
@@ -32,7 +32,6 @@ class Tensor:
         "__weakref__", "backend", "in_layer", "origin", "pinned", "shared", "spec", "storage",
         "version",
     )  # fmt: skip
-    __array_ufunc__ = None  # so that `array + tensor` comes to __radd__
 
     def __init__(self, data: Any, spec: Spec) -> None:
         self.storage = data  # an array, or a graph's Value while tracing
@@ -132,6 +131,9 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype=dtype)
 
+    __array_ufunc__ = hosting.array_ufunc
+    __array_function__ = hosting.array_function
+
     def __dlpack__(self, **options: Any) -> Any:
         """The memory, for another library to read."""
         if context.mode.tracer:
@@ -162,7 +164,10 @@ class Tensor:
     def __repr__(self) -> str:
         if context.mode.tracer or isinstance(self.storage, Value):
             return f"tensor(traced {self.spec})"
-        return f"tensor({np.array2string(self.numpy(), separator=', ', prefix='tensor(')})"
+        parts = [np.array2string(self.numpy(), separator=", ", prefix="tensor(")]
+        parts += [f"shape={self.shape}"] * (self.size > np.get_printoptions()["threshold"])
+        parts += [f"dtype={self.dtype}"] * (self.dtype not in (FLOAT32, INT32, BOOL))
+        return f"tensor({', '.join(parts)})"
 
     def __deepcopy__(self, memo: object = None) -> Tensor:
         return view(self, self.shape, type(self))

@@ -11,7 +11,10 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from dlcore.core.errors import InputError
+from dlcore.data.gallery import gallery
 from dlcore.data.naming import some
+
+SHOWN_NOTES = 10
 
 
 class Pixels(Protocol):
@@ -46,6 +49,9 @@ class Split(ABC):
     def __repr__(self) -> str:
         return f"<Split of {len(self):,} images>"
 
+    def _repr_html_(self) -> str:
+        return gallery(self, [f"{len(self):,} images"])
+
     @property
     @abstractmethod
     def names(self) -> list[str]:
@@ -63,6 +69,19 @@ class Split(ABC):
         Call it before reading `len`, `labels` and `names`: a file with damage that only decoding
         reveals leaves this split here, and is named in `notes`.
         """
+
+    def arrays(self, size: int | tuple[int, int] | None = None) -> tuple[np.ndarray, Any]:
+        """Copies of (images, labels), with images as (count, height, width, channels).
+
+        Image files need a `size`, to which each is scaled and cropped. Arrays keep their own.
+        """
+        wanted = self.size if size is None else (size, size) if isinstance(size, int) else size
+        if wanted is None:
+            raise InputError("image files differ in size: choose one, as in .arrays(64)")
+        if self.size not in (None, wanted):
+            raise InputError(f"these images are arrays of {self.size}: call .arrays() with no size")
+        pixels = self.pixels(wanted, self.channels)
+        return pixels[np.arange(len(pixels))], copy.copy(self.labels)
 
     def subset(self, indices: Any) -> Self:
         """The samples that an array of indices, a mask or a slice picks."""
@@ -142,6 +161,9 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"<Dataset {self.description}>"
+
+    def _repr_html_(self) -> str:
+        return gallery(self.train, [self.description, *self.notes[:SHOWN_NOTES]])
 
 
 @dataclass

@@ -3,15 +3,20 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlcore.compiler.guard import Watched, variables_of
-from dlcore.core.convert import is_array
+from dlcore.core.convert import checked_dtype, is_array
 from dlcore.core.errors import InputError, UsageError
 from dlcore.core.executor import executor
+from dlcore.core.spec import as_shape, check_size
 from dlcore.core.tensor import Tensor, tensor, view
+from dlcore.pages import is_interactive
+
+if TYPE_CHECKING:
+    from dlcore.nn.summary import Summary
 
 
 class Buffer(Tensor):
@@ -72,6 +77,28 @@ class Module(Watched):
             found["bias"] = found["bias"] is not None
         return found
 
+    def summary(self, shape: Any = None, dtype: Any = float) -> "Summary":
+        """Each layer's output, parameters and FLOPs. A script prints it, and a prompt shows it.
+
+        `shape` is one input's, such as (28, 28, 1), or a batch's if it has four lengths.
+        """
+        from dlcore.nn.summary import summarise, usual_shape
+
+        shape = usual_shape(self) if shape is None else as_shape(shape)
+        if shape is not None:
+            check_size(shape := shape if len(shape) == 4 else (1, *shape))
+        found = summarise(self, shape, checked_dtype(dtype))
+        if not is_interactive():
+            print(found)
+        return found
+
+    def _repr_html_(self) -> str:
+        from dlcore.nn.summary import summarise, usual_shape
+
+        with suppress(InputError):  # its layers may have been changed since it took that shape
+            return summarise(self, usual_shape(self))._repr_html_()
+        return summarise(self, None)._repr_html_()
+
     def _members(self) -> dict[str, Any]:
         return vars(self)
 
@@ -122,12 +149,18 @@ def _warn_of_hidden_layers(model: Module) -> None:
 
 @contextmanager
 def intercepted(
-    layers: Iterable[Module], change: Callable[[Module, tuple[Any, ...], Any], Any]
+    layers: Iterable[Module],
+    change: Callable[[Module, tuple[Any, ...], Any], Any],
+    before: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
-    """In the block, each of the layers gives `change(layer, inputs, result)`."""
+    """In the block, each layer calls `before`, and gives `change(layer, inputs, result)`."""
 
     def changed(layer: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *inputs, **named: change(layer, inputs, forward(*inputs, **named))
+        def run(*inputs: Any, **named: Any) -> Any:
+            before()
+            return change(layer, inputs, forward(*inputs, **named))
+
+        return run
 
     earlier = [(layer, vars(layer).get("forward")) for layer in layers]
     for layer, _ in earlier:

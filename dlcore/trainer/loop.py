@@ -69,6 +69,7 @@ class Loop:
                 pass
             finally:
                 self.display.close_bar()
+                self.stepper.close()
                 if self._is_over():
                     self._keep_best()
                 for callback in callbacks:

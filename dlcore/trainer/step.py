@@ -77,6 +77,10 @@ class Stepper:
         if lr is not None:
             self._apply_sums()
 
+    def close(self) -> None:
+        """Free its memory now: its compiled steps refer back to it, and gc may come late."""
+        vars(self).clear()
+
     def images(self, rows: Tensor, samples: Tensor) -> Tensor:
         keys = fold(self.epoch_key, unmarked(samples))
         return self.pipeline.augmented(self.batches.table, unmarked(rows), keys)
