@@ -28,11 +28,34 @@ def _parse(command: str, flags: type[Flags], arguments: list[str], **options: An
     return tyro.cli(flags, args=arguments, prog=f"dlcore {command}", config=style, **options)
 
 
+def _switch_or_path(words: list[str]) -> bool | str:
+    if len(words) > 1:
+        raise ValueError("give one path at most")
+    return {"true": True, "false": False}.get(words[0].lower(), words[0]) if words else True
+
+
+SWITCH_OR_PATH = tyro.constructors.PrimitiveConstructorSpec(
+    nargs="*",
+    metavar="[PATH]",
+    instance_from_str=_switch_or_path,
+    is_instance=lambda value: isinstance(value, bool | str),
+    str_from_instance=lambda value: [str(value)],
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Settings):
+    """Train a model. What you do not set comes from the model's recipe."""
+
+    pretrained: Annotated[bool | str, SWITCH_OR_PATH] = False
+    """Start from ImageNet's weights, or from those in a safetensors file or an earlier run."""
+
+
 def train(arguments: list[str]) -> int:
     """Train a model."""
     # The help shows the default model's recipe, but only flags that were typed count as set.
-    shown = settings_for({}, Settings.model, is_photos=False)
-    parsed = vars(_parse("train", Settings, arguments, default=shown))
+    shown = Train(**vars(settings_for({}, Settings.model, is_photos=False)))
+    parsed = vars(_parse("train", Train, arguments, default=shown))
     typed = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word[:2] == "--"}
     options = {name: value for name, value in parsed.items() if typed & {name, f"no_{name}"}}
     history = fitting.train(options, always_keep=True)

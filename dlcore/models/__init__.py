@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from dlcore.core.errors import InputError
 from dlcore.models import classic, resnet
+from dlcore.models.pretrained import Source, imagenet_classes, with_weights
 from dlcore.nn import Sequential
 from dlcore.nn.linear import check_counts
 
-__all__ = ["CATALOGUE", "create"]
+__all__ = ["CATALOGUE", "create", "imagenet_classes"]
 
 
 class Entry(NamedTuple):
@@ -46,9 +47,18 @@ def create(
     classes: int | None = None,
     channels: int | None = None,
     image_size: int | None = None,
+    pretrained: Source = False,
 ) -> Sequential:
-    """A network with fresh weights. What is left out is that of the data it was designed for."""
+    """A network with fresh weights. What is left out is that of the data it was designed for.
+
+    `pretrained` is True for ImageNet's weights from the Hugging Face hub, or the path of PyTorch's
+    as a safetensors file. With `classes` too, the last layer is replaced by a new one.
+    """
     name = checked_name(name)
+    if pretrained:
+        if channels not in (None, 3):
+            raise InputError("pretrained weights take 3 channels: fit repeats a grey image's one")
+        return with_weights(name, pretrained, classes, lambda n: create(name, n, 3, image_size))
     entry = CATALOGUE[name]
     classes = entry.classes if classes is None else classes
     channels = entry.channels if channels is None else channels

@@ -24,6 +24,7 @@ from dlcore.trainer import adapt
 from dlcore.trainer.callbacks import Callback, built_in, checked_callbacks
 from dlcore.trainer.checkpoint import Checkpoints
 from dlcore.trainer.display import Display
+from dlcore.trainer.finetuning import starting_model
 from dlcore.trainer.folder import RunFolder, claimed, latest_run
 from dlcore.trainer.history import History
 from dlcore.trainer.inference import Predictor
@@ -107,6 +108,8 @@ def _gather(given: dict[str, Any], is_named: bool, always_keep: bool) -> dict[st
         options = read_toml(options["config"]) | options
     if is_named and "model" in options:
         options["model"] = models.checked_name(options["model"])
+    if isinstance(options.get("pretrained"), str):
+        options["pretrained"] = _absolute(str(Path(options["pretrained"]).expanduser()))
     if not options.setdefault("resume", False):
         return options
     if "out" not in options and not always_keep:
@@ -174,7 +177,8 @@ class Run:
             options = drawn | options | {"model": recipe or type(model).__name__}
         if data is not None:
             options = options | {"data": self.dataset.source}
-        self.settings = settings_for(options, recipe, self.look.is_photos)
+        is_pretrained = getattr(model, "is_pretrained", False)
+        self.settings = settings_for(options, recipe, self.look.is_photos, is_pretrained)
         self.own_model, self.folder = model, folder
         self.display = Display(self.settings.verbose)
 
@@ -210,8 +214,9 @@ class Run:
 
     def _model(self) -> nn.Module:
         if self.own_model is None:
-            classes, side = len(self.dataset.classes), self.settings.image_size
-            return models.create(self.settings.model, classes, self.look.channels, side)
+            return starting_model(self.settings, self.dataset.classes, self.look.channels)
+        if self.settings.pretrained:
+            raise InputError("pretrained is for a model by name: or pass it to dl.models.create")
         if not self.own_model.parameters():
             raise InputError("the model has no parameters to train: keep its layers as attributes")
         return self.own_model
@@ -266,6 +271,10 @@ class Run:
         weights = sum(parameter.size for parameter in loop.model.parameters())
         shape = " x ".join(map(str, (*wanted.size, wanted.channels)))
         say("model", f"{settings.model}: {weights:,} parameters, on {shape} images")
+        if settings.pretrained:
+            say("weights", "ImageNet's" if settings.pretrained is True else settings.pretrained)
+        if settings.freeze:
+            say("frozen", "all but the last layer")
         say("data", self.dataset.description)
         if "holdout" in loop.validators:
             _, labels = loop.validators["holdout"]

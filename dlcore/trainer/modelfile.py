@@ -18,7 +18,7 @@ from dlcore.trainer import architecture, tensorfile
 MODEL_FILE = "model.safetensors"
 TRAINING = "training/"  # before the names of what a checkpoint holds besides the model
 # What `fit` and `models.create` leave on a model, besides `preprocessing`.
-ATTRIBUTES = ("class_names", "trained_on", "catalogue_name", "image_size")
+ATTRIBUTES = ("class_names", "trained_on", "catalogue_name", "image_size", "is_pretrained")
 
 AnyPath = str | os.PathLike[str]
 

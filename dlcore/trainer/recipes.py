@@ -29,6 +29,9 @@ RECIPES: dict[str, dict[str, Any]] = {
     "zfnet": LARGE,
     "resnet18": {**LARGE, "lr": 2e-3, "batch_size": 32},
 }
+# Trained weights need a lower rate and fewer epochs. A head alone can take a high rate.
+FINE_TUNING = {"lr": 3e-4, "epochs": 5, "batch_size": 32, "weight_decay": 0.05}
+FROZEN = {**FINE_TUNING, "lr": 1e-2}
 PHOTOS: dict[str, Any] = {"crop": 0.6, "flip": True}
 # In ten epochs AlexNet is far from overfitting, so harder crops only slow it down.
 OWN_PHOTOS = {"alexnet": {**PHOTOS, "crop": 0.8}}
@@ -40,10 +43,14 @@ OTHER_OPTIMIZER = {
 }
 
 
-def settings_for(options: dict[str, Any], recipe_name: str | None, is_photos: bool) -> Settings:
+def settings_for(
+    options: dict[str, Any], recipe_name: str | None, is_photos: bool, is_pretrained: bool = False
+) -> Settings:
     """What the user set, and for the rest what suits the model and the data."""
     name = recipe_name or ""
     recipe = RECIPES.get(name, {}) | (OWN_PHOTOS.get(name, PHOTOS) if is_photos else {})
+    if is_pretrained or options.get("pretrained"):
+        recipe |= {"optimizer": "adamw"} | (FROZEN if options.get("freeze") else FINE_TUNING)
     usual = recipe.get("optimizer", Settings.optimizer)
     if options.get("optimizer", usual) != usual:
         recipe |= OTHER_OPTIMIZER[options["optimizer"]]

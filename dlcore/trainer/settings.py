@@ -37,6 +37,10 @@ class Basics:
     """Use at most this many training images of each class."""
     image_size: int | None = None
     """The side of the model's input in pixels, if not its usual one."""
+    pretrained: bool | str = False
+    """Start from ImageNet's weights, or from those in a safetensors file or an earlier run."""
+    freeze: bool = False
+    """Train only the last layer. The rest stays fixed, its batch-norm statistics too."""
 
     epochs: int = 10
     """Passes over the training images."""

@@ -20,6 +20,7 @@ from dlcore.ops.pointwise import where, zeros
 from dlcore.ops.random import fold, generator
 from dlcore.ops.shape import Take
 from dlcore.optim import clip_grad_norm
+from dlcore.trainer.finetuning import head_parameters
 from dlcore.trainer.recipes import make_optimizer
 from dlcore.trainer.settings import Settings
 
@@ -37,7 +38,8 @@ class Stepper:
         self.batches = Batches(pixels, min(settings.batch_size, len(pixels)))
         self.pipeline = Pipeline(pixels, wanted, settings)
         self.labels = stored(labels, INT32)
-        self.optimizer = make_optimizer(model.parameters(), settings)
+        trained = head_parameters(model, wanted) if settings.freeze else model.parameters()
+        self.optimizer = make_optimizer(trained, settings)
         # Every image weighs the same, so the short last batch takes a shorter step.
         self.weight = 1 / min(settings.batch_size * settings.accumulate, len(pixels))
         self.epoch_key = stored(0, UINT32)
@@ -89,7 +91,8 @@ class Stepper:
         images, labels = self.images(rows, samples), apply(Take(), self.labels, unmarked(samples))
         smoothing = self.settings.label_smoothing
         with context.training():
-            logits = self.model(images)
+            with context.using(training=not self.settings.freeze):
+                logits = self.model(images)
             losses = cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
             total = where(samples >= 0, losses, 0).sum()
             grads = grad(total * self.weight, self.optimizer.parameters)
