@@ -1,5 +1,6 @@
 """A traced graph, optimised and bound to memory, ready to replay."""
 
+import gc
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ from dlcore.core.backend import Backend, Launch
 from dlcore.core.graph import Graph
 from dlcore.core.spec import Array
 from dlcore.core.tensor import Tensor
+from dlcore.pages import is_interactive
 
 STORAGE, VERSION = attrgetter("storage"), attrgetter("version")
+COLLECT_FROM = 4 << 20  # bytes
 
 
 def optimise(graph: Graph, backend: Backend) -> None:
@@ -36,6 +39,9 @@ class Program:
         self.operations = len(graph.nodes)
         optimise(graph, backend)
         self.layout = layout = Layout(graph, backend)
+        nbytes = layout.arena_bytes + sum(array.nbytes for array in self.stored)
+        if nbytes > COLLECT_FROM and is_interactive():
+            gc.collect()  # what this cell's last run left in cycles: gc counts objects, not bytes
         arrays = layout.arrays(self.stored, backend.arena(max(layout.arena_bytes, 1)))
         self.launches = layout.bind(arrays)
         self.replay = backend.record(self.launches)

@@ -142,7 +142,15 @@ def test_tensors_pass_to_and_from_pytorch():
     assert dl.tensor(2 * torch.from_dlpack(dl.tensor([1.0, 2.0]))).tolist() == [2, 4]
 
 
-def test_a_run_leaves_nothing_for_the_garbage_collector(monkeypatch):
+@pytest.fixture
+def no_gc():
+    """It may not run for many cells, since it counts objects and not their bytes."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_run_leaves_nothing_for_the_garbage_collector(monkeypatch, no_gc):
     programs, build = weakref.WeakSet(), Program.__init__
 
     def noting(program, *arguments):
@@ -150,18 +158,23 @@ def test_a_run_leaves_nothing_for_the_garbage_collector(monkeypatch):
         build(program, *arguments)
 
     monkeypatch.setattr(Program, "__init__", noting)
+    model = fit().model
+    dl.evaluate(model, task())
+    dl.predict(model, task()[1][0])
+    assert not programs
+    weight = weakref.ref(model[1].weight)
+    del model
+    assert weight() is None
+
+
+def test_an_eager_cell_frees_the_optimizer_of_its_last_run(monkeypatch, no_gc):
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
-    gc.disable()  # it may not run for many cells, since it counts objects and not their bytes
-    try:
-        model = fit().model
-        dl.evaluate(model, task())
-        dl.predict(model, task()[1][0])
-        assert not programs
-        weight = weakref.ref(model[1].weight)
-        del model
-        assert weight() is None
-    finally:
-        gc.enable()
+    alive = weakref.WeakSet()
+    for _ in range(3):
+        alive.add(optimizer := dl.optim.SGD([dl.ones(1 << 20)]))
+        with dl.training():
+            optimizer.update(optimizer.parameters)
+    assert len(alive) == 1
 
 
 def test_importing_loads_no_slow_library():
