@@ -26,14 +26,6 @@ class Net:
         return images, rng.integers(0, self.classes, batch)
 
 
-class Residual(nn.Module):
-    def __init__(self, body: nn.Module) -> None:
-        self.body = body
-
-    def forward(self, x: dl.Tensor) -> dl.Tensor:
-        return dl.relu(x + self.body(x))
-
-
 def vgg() -> nn.Module:
     def conv(ins: int, outs: int) -> list[nn.Module]:
         return [nn.Conv2d(ins, outs, 3, padding=1), nn.ReLU()]
@@ -55,6 +47,7 @@ NETS = {
     "lenet-caffe": _built_in("lenet-caffe", (28, 28, 1), 128),
     "vgg": Net(vgg, (32, 32, 3), 128),
     "alexnet": _built_in("alexnet", (224, 224, 3), 64, classes=1000),
+    "resnet18": _built_in("resnet18", (224, 224, 3), 32),
 }
 
 
@@ -76,7 +69,7 @@ def _random_block(rng: np.random.Generator, ins: int, size: int) -> tuple[list[n
     ]
     if rng.random() < 0.25:
         body = nn.Sequential(nn.Conv2d(outs, outs, 3, padding=1), nn.BatchNorm2d(outs))
-        layers.append(Residual(body))
+        layers += [nn.Residual(body), nn.ReLU()]
     if size // stride >= 6:
         layers += pick([], [nn.MaxPool2d(2)], [nn.MaxPool2d(3, 2, pick(0, 1))], [nn.AvgPool2d(2)])
     return layers, outs
@@ -105,12 +98,12 @@ def torch_twin(model: nn.Module) -> Any:
     import torch
 
     class TorchResidual(torch.nn.Module):
-        def __init__(self, body: Any) -> None:
+        def __init__(self, body: Any, shortcut: Any) -> None:
             super().__init__()
-            self.body = body
+            self.body, self.shortcut = body, shortcut
 
         def forward(self, x: Any) -> Any:
-            return torch.relu(x + self.body(x))
+            return self.body(x).add_(self.shortcut(x))
 
     channels, flattened = None, None  # PyTorch flattens channels first, so a Linear's rows move
 
@@ -118,8 +111,9 @@ def torch_twin(model: nn.Module) -> Any:
         nonlocal channels, flattened
         if isinstance(layer, nn.Sequential):
             return torch.nn.Sequential(*[convert(inner) for inner in layer.layers])
-        if isinstance(layer, Residual):
-            return TorchResidual(convert(layer.body))
+        if isinstance(layer, nn.Residual):
+            shortcut = torch.nn.Identity() if layer.shortcut is None else convert(layer.shortcut)
+            return TorchResidual(convert(layer.body), shortcut)
         settings = layer.settings() | ({"inplace": True} if isinstance(layer, nn.ReLU) else {})
         twin = getattr(torch.nn, type(layer).__name__)(**settings)
         state = {name: tensor.numpy() for name, tensor in layer.state().items()}

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from nets import Residual, torch_twin
+from nets import torch_twin
 
 import dlcore as dl
 from dlcore import nn
@@ -136,10 +136,12 @@ def _in_jax(layer: Any, x: Any, weights: Callable[[dl.Tensor], Any], key: Any) -
             for number, inner in enumerate(layer.layers):
                 x = _in_jax(inner, x, weights, jax.random.fold_in(key, number))
             return x
-        case Residual():
-            return jax.nn.relu(x + _in_jax(layer.body, x, weights, key))
+        case nn.Residual():
+            skipped = x if layer.shortcut is None else _in_jax(layer.shortcut, x, weights, key)
+            return skipped + _in_jax(layer.body, x, weights, key)
         case nn.Conv2d():
-            return weights(layer.bias) + lax.conv_general_dilated(
+            bias = 0 if layer.bias is None else weights(layer.bias)
+            return bias + lax.conv_general_dilated(
                 x,
                 weights(layer.weight),
                 (layer.stride,) * 2,

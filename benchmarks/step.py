@@ -1,6 +1,6 @@
 """Time dlcore's CPU against its peers, after checking that they all compute the same.
 
-    python benchmarks/step.py                       training steps of the five named nets
+    python benchmarks/step.py                       training steps of the named nets
     python benchmarks/step.py --fresh 8 --seed 100  eight random nets in their place
     python benchmarks/step.py --work infer --batch 1
     python benchmarks/step.py lenet5 --explain      each kernel's time
@@ -61,13 +61,15 @@ def turn(work: Work) -> float:
 
 
 def race(works: dict[str, Work], rounds: int) -> str:
-    """A line of results. Peers that are far behind after the first round drop out."""
+    """A line of results. Peers that are far behind in both of the first two rounds drop out."""
     for work in works.values():
         work()
-    times = {name: [turn(work)] for name, work in works.items()}
-    best = min(seconds[0] for name, seconds in times.items() if name != "dlcore")
-    close = [name for name in works if name != "dlcore" and times[name][0] < 1.5 * best]
-    for _ in range(rounds - 1):
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for name in [*works, *works]:
+        times[name].append(turn(works[name]))
+    best = min(min(seconds) for name, seconds in times.items() if name != "dlcore")
+    close = [name for name in works if name != "dlcore" and min(times[name]) < 1.5 * best]
+    for _ in range(rounds - 2):
         for name in ["dlcore", *close]:
             times[name].append(turn(works[name]))
     medians = {name: statistics.median(seconds) for name, seconds in times.items()}
