@@ -9,6 +9,7 @@ import numpy as np
 from dlcore.core.errors import InputError
 from dlcore.core.tensor import Tensor
 from dlcore.data.dataset import Part, Pixels, Split
+from dlcore.data.images import pillow_pixels
 from dlcore.data.naming import some
 
 MAX_ARRAY_BYTES = 64 << 30  # that a file may unpack to
@@ -71,7 +72,10 @@ class ArraySplit(Split):
 def array_part(images: Any, labels: Any, origin: str, is_photos: bool = False) -> Part:
     """Check a pair of arrays. `origin` names them in messages."""
     images = _as_pixels(_as_nhwc(_as_array(images, origin), origin), origin)
-    split = ArraySplit(images, origin, is_photos)
+    return labelled_part(ArraySplit(images, origin, is_photos), labels, origin)
+
+
+def labelled_part(split: Split, labels: Any, origin: str) -> Part:
     if labels is None:
         return Part(split, None)
     labels = _as_labels(_as_array(labels, origin), origin)
@@ -108,13 +112,22 @@ def check_claim(claimed: int, origin: object) -> None:
 def _as_array(value: Any, origin: str) -> np.ndarray:
     if isinstance(value, Tensor):
         return value.numpy()
+    if isinstance(value, list | tuple):
+        value = [_of_pillow(item) if hasattr(item, "getexif") else item for item in value]
     try:
-        return np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
+        is_cupy = hasattr(value, "__cuda_array_interface__") and hasattr(value, "get")
+        return np.asarray(value.get() if is_cupy else value)
     except (ValueError, TypeError) as error:
         raise InputError(
             f"{origin}: the images and the labels must each make one array, so give every image "
             f"the same size ({error})"
         ) from None
+
+
+def _of_pillow(image: Any) -> np.ndarray:
+    """NumPy alone would take a palette's indices for pixels."""
+    pixels = pillow_pixels(image)
+    return pixels[..., :1] if image.mode in ("1", "L") else pixels
 
 
 def _as_nhwc(images: np.ndarray, origin: str) -> np.ndarray:
@@ -140,10 +153,10 @@ def _as_nhwc(images: np.ndarray, origin: str) -> np.ndarray:
 
 def _as_pixels(images: np.ndarray, origin: str) -> np.ndarray:
     kind = images.dtype.kind
+    if kind == "b" or (kind in "iu" and _is_black_and_white(images)):
+        return images.astype(np.uint8) * np.uint8(255)
     if images.dtype == np.uint8:
         return images
-    if kind == "b":
-        return images * np.uint8(255)
     if kind not in "iuf":
         raise InputError(f"{origin}: images must be numbers, but their dtype is {images.dtype}")
     low, high = float(images.min()), float(images.max())
@@ -157,6 +170,13 @@ def _as_pixels(images: np.ndarray, origin: str) -> np.ndarray:
             f"{high:.0f}; scale them to floats from 0 to 1"
         )
     return images.astype(np.uint8)
+
+
+def _is_black_and_white(images: np.ndarray) -> bool:
+    """Whether all are 0 or 1. It stops at the first that is not, so a mapped file stays unread."""
+    step = max(1, CHUNK_BYTES // images[0].nbytes)
+    chunks = (images[start : start + step] for start in range(0, len(images), step))
+    return all(chunk.max() <= 1 and chunk.min() >= 0 for chunk in chunks)
 
 
 def _as_labels(labels: np.ndarray, origin: str) -> np.ndarray:

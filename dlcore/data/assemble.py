@@ -15,6 +15,7 @@ from dlcore.data.naming import some
 from dlcore.data.text import read_lines
 
 HELD_OUT = 0.1
+USUAL_CLASS = 4  # images
 Classes = int | str | os.PathLike[str] | Iterable[str | int] | None
 
 
@@ -36,6 +37,7 @@ def assemble(found: Found, source: str, classes: Classes, per_class: int | None)
         _check_val(parts[roles[0]].split, parts[val_role], names, source)
     chosen = _choose(names, classes)
     train = _labelled(parts[roles[0]], chosen)
+    remarks += _strays(train, chosen)
     if val_role:
         train, val = train.subset(_first(train, per_class)), _labelled(parts[val_role], chosen)
         screen([train, val], strict=True)
@@ -52,6 +54,15 @@ def _class_names(part: Part) -> list[str]:
     """Names in order of name, numbers in order of number."""
     assert part.labels is not None
     return [str(label) for label in np.unique(part.labels).tolist()]
+
+
+def _strays(train: Split, classes: list[str]) -> list[str]:
+    """A class of one image, among larger ones, is often a mistyped label or a stray folder."""
+    assert train.labels is not None
+    counts = np.bincount(train.labels, minlength=len(classes))
+    lone = [repr(name) for name, count in zip(classes, counts) if count == 1]
+    is_odd = lone and counts.max() >= USUAL_CLASS
+    return [f"only one image has the class {some(lone)}; check its label"] if is_odd else []
 
 
 def _check_val(train: Split, val: Part, names: list[str], source: str) -> None:

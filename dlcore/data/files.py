@@ -15,6 +15,7 @@ import numpy as np
 
 from dlcore.backends.cache import cache_folder, store
 from dlcore.core.errors import InputError
+from dlcore.core.spec import ceil_div
 from dlcore.data.dataset import Pixels, Split, digests
 from dlcore.data.decoded import VERSION, decode_all, find
 from dlcore.data.images import UnreadableError, check_format, screened_bytes
@@ -23,6 +24,8 @@ from dlcore.data.parallel import for_each_file
 # Training stops when the unreadable files pass both.
 MAX_UNREADABLE_FILES = 5
 MAX_UNREADABLE_SHARE = 0.01
+GLANCE = 16  # images
+NEARLY_BLACK = 16  # of 255: the white of 12 bits in a 16-bit file
 
 
 def too_many(faulty: int, total: int) -> bool:
@@ -68,6 +71,7 @@ class FileSplit(Split):
         self._stamps = np.zeros(len(paths), "<u8")  # of the files when those were taken
         self._left_out = LeftOut(len(paths), strict=False)
         self._fingerprint: str | None = None
+        self._remarks: list[str] = []
         self._cwd = str(Path.cwd())  # relative paths must outlast a change of directory
 
     @property
@@ -76,7 +80,7 @@ class FileSplit(Split):
 
     @property
     def notes(self) -> list[str]:
-        return self._left_out.lines()
+        return self._left_out.lines() + self._remarks
 
     def pixels(self, size: tuple[int, int], channels: int) -> Pixels:
         check_format(size, channels)
@@ -88,6 +92,7 @@ class FileSplit(Split):
             self._fingerprint = self.fingerprint()
             self._leave_out(faults)
         self._left_out.check()
+        self._remarks = _if_dark(pixels)
         return pixels
 
     def subset(self, indices: Any) -> Self:
@@ -169,6 +174,16 @@ def screen(splits: list[Split], strict: bool) -> list[np.ndarray]:
     ]
     left_out.check()
     return masks
+
+
+def _if_dark(pixels: Pixels) -> list[str]:
+    """Cameras and scanners put 10 or 12 bits in 16-bit files, and do not say so."""
+    if not len(pixels) or pixels[:: ceil_div(len(pixels), GLANCE)].max() > NEARLY_BLACK:
+        return []
+    return [
+        "the images are nearly black. If they are 16-bit files that use few of those bits, "
+        "scale them up to 65,535 first"
+    ]
 
 
 def stamp(path: str) -> str:

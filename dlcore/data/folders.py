@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -90,7 +90,9 @@ def _folder_role(name: str) -> str | None:
 
 def _role_folders(root: Path) -> dict[str, Path]:
     """{"train": folder, ...}, or nothing if there is no folder for training."""
-    named = [(role, path) for path in folders_in(root) if (role := _folder_role(path.name))]
+    paths = folders_in(root)
+    named = [(role, path) for path in paths if (role := _folder_role(path.name))]
+    named = named or _namesakes(paths)
     folders = dict(named)
     if "train" not in folders:
         return {}
@@ -100,6 +102,13 @@ def _role_folders(root: Path) -> dict[str, Path]:
             "keep one each for train, val and test"
         )
     return folders
+
+
+def _namesakes(paths: list[Path]) -> list[tuple[str, Path]]:
+    """Folders such as signs_train/ and signs_test/, whose names differ only in their role."""
+    named = [(role, path) for path in paths if (role := role_of(path.name))]
+    stems = {tuple(word for word in words(path.name) if word not in ROLES) for _, path in named}
+    return named if len(dict(named)) == len(named) > 1 and len(stems) == 1 else []
 
 
 def _only_part(found: Found, folder: Path) -> Part:
@@ -123,7 +132,8 @@ def _read_labelled(folder: Path, outer_tables: list[Path]) -> Found | None:
     """The images of one folder, by its class folders or by a table."""
     images = list_images(folder)
     tops = _top_folders(folder, images)
-    classes = _class_folders(set(tops))
+    is_doubled = set(tops) == {folder.name}  # by an archiver
+    classes = set() if is_doubled else _class_folders(set(tops))
     tables = tables_in(folder)
     if len(classes) < 2:
         for candidates in (tables, outer_tables):
@@ -170,6 +180,9 @@ def _by_folder(folder: Path, images: list[str], tops: list[str], classes: set[st
         found.remarks.append(f"{folder}: no images in {some(empty)}, so no such class")
     if loose := [path for path, top in zip(images, tops) if top not in classes]:
         found.remarks.append(f"left out {len(loose):,} images in no class folder: {some(loose)}")
+    inner = Counter(top for top, _ in set(zip(tops, map(os.path.dirname, images))))
+    if merged := [f"{name}/" for name in sorted(classes) if inner[name] > 1]:
+        found.remarks.append(f"{folder}: each of {some(merged)} is one class, with its subfolders")
     return found
 
 

@@ -18,7 +18,7 @@ from dlcore.data.folders import (
 )
 from dlcore.data.idx import is_idx, read_idx_file, read_idx_folder
 from dlcore.data.images import SUFFIXES
-from dlcore.data.naming import files_in, folders_in, some
+from dlcore.data.naming import files_in, folders_in, role_of, some
 from dlcore.data.npz import is_numpy, is_pickle, read_numpy, refuse_pickle
 from dlcore.data.pixel_table import is_pixel_table, read_pixel_table
 
@@ -132,6 +132,8 @@ def _no_labels(root: Path) -> InputError:
     count = len(list_images(root))
     if count == 0:
         return InputError(f"found no data in {root}; {EXPECTED}")
+    if parts := [path for path in folders_in(root) if role_of(path.name) and folders_in(path)]:
+        return InputError(f"{root} has no train/ with classes in it; pass one of {some(parts)}")
     tables = tables_in(root)
     return InputError(
         f"the {count:,} images in {root} have no labels"

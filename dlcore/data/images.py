@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -38,6 +39,7 @@ TURNS = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+_limit_lock = threading.Lock()
 
 
 class UnreadableError(InputError):
@@ -155,16 +157,13 @@ def _read(path: str | Path) -> bytes:
 
 def _open(file: BinaryIO) -> "ImageFile":
     """Read the header alone."""
-    from PIL import Image, JpegImagePlugin
+    from PIL import Image
 
     start = file.read(12)
     file.seek(0)
-    image: ImageFile
     try:
-        if start.startswith(JPEG_START):  # Image.open would refuse a 200-megapixel photo
-            image = JpegImagePlugin.JpegImageFile(file)
-        else:
-            image = Image.open(file, formats=_formats())
+        is_jpeg = start.startswith(JPEG_START)
+        image = _open_jpeg(file) if is_jpeg else Image.open(file, formats=_formats())
     except Image.UnidentifiedImageError:
         kind = "a HEIC photo" if start[4:11] == b"ftyphei" else "not an image that Pillow opens"
         raise ValueError(f"it is {kind}; save it as JPEG or PNG") from None
@@ -174,6 +173,18 @@ def _open(file: BinaryIO) -> "ImageFile":
             "scale it down"
         )
     return image
+
+
+def _open_jpeg(file: BinaryIO) -> "ImageFile":
+    """Pillow's limit would refuse a 200-megapixel photo, so ours takes its place for the header."""
+    from PIL import Image, JpegImagePlugin
+
+    with _limit_lock:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            return JpegImagePlugin.JpegImageFile(file)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 @cache
@@ -194,10 +205,21 @@ def _to_8_bits(image: "Image", mode: str) -> "Image":
         scaled = np.rint(values * (255 / _white(image, values.max()))).clip(0, 255)
         image = Image.fromarray(scaled.astype(np.uint8))
     elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = _on_paper(image.convert("RGBA"))
     elif image.mode == "LAB":
         image = image.convert("RGB")
     return image if image.mode == mode else image.convert(mode)
+
+
+def _on_paper(image: "Image") -> "Image":
+    """Over white, unless it is a white drawing, of which that would leave nothing."""
+    from PIL import Image
+
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    least, most = image.getchannel("A").getextrema()
+    if least != most and flat.getextrema() == ((255, 255),) * 4:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+    return flat
 
 
 def _white(image: "Image", brightest: float) -> float:

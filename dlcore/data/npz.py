@@ -24,6 +24,8 @@ KINDS = {
     "images": {"x", "image", "images", "img", "imgs", "data", "inputs", "pixels", "features"},
 }
 UNNAMED = {"arr_0": "x", "arr_1": "y"}
+NAMING = "name the arrays x_train, y_train, x_test and y_test, or x and y"
+MAX_LONE_SIDE = 512  # a larger square, such as 784 x 784, is flattened images
 CONVERT = (
     "dlcore never unpickles, as that can run code. If you trust the file, open it with the library "
     "that wrote it, and save plain arrays: np.savez('data.npz', x=images, y=labels)"
@@ -55,17 +57,28 @@ def read_numpy(paths: list[Path]) -> Found:
             if other != origin:
                 raise InputError(f"both {other} and {origin} seem to hold the {kind}; keep one")
     found = Found({})
+    used = {origin for (role, _), (origin, _) in slots.items() if (role, "images") in slots}
+    if unused := [origin for _, origin, _ in arrays if origin not in used]:
+        found.remarks.append(f"did not use {some(unused)}: {NAMING}")
     for (role, kind), (origin, read) in slots.items():
         if kind == "images":
             labels = slots[role, "labels"][1]() if (role, "labels") in slots else None
-            found.parts[role] = array_part(read(), labels, origin)
+            images = read()
+            is_alone = labels is None and _is_one_image(images.shape)
+            found.parts[role] = array_part(images[None] if is_alone else images, labels, origin)
     if not found.parts:
         raise InputError(
             f"cannot tell the images among the arrays of {some(paths)} "
-            f"({some(origin.rpartition(':')[2] for _, origin, _ in arrays) or 'none'}); name them "
-            "x_train, y_train, x_test and y_test, or x and y"
+            f"({some(origin.rpartition(':')[2] for _, origin, _ in arrays) or 'none'}); {NAMING}"
         )
     return found
+
+
+def _is_one_image(shape: tuple[int, ...]) -> bool:
+    """Rather than images a few pixels wide, or a flattened square image in each row."""
+    if len(shape) != 2:
+        return len(shape) == 3 and shape[2] <= 4
+    return math.isqrt(shape[1]) ** 2 != shape[1] or shape[0] == shape[1] <= MAX_LONE_SIDE
 
 
 def _kind(name: str) -> str | None:

@@ -20,6 +20,7 @@ from dlcore.data.naming import role_of
 
 MIN_PIXELS = 9
 CHUNK_ROWS = 512
+MAX_IN_ORDER = 100  # rows that may be one image of each class, in order
 ID_NAMES = ("id", "imageid", "index", "unnamed")
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
@@ -43,13 +44,17 @@ def is_pixel_table(path: Path) -> bool:
 def read_pixel_table(path: Path) -> Found:
     layout = _find_layout(path)
     lines = _data_lines(path, layout)
-    chunks, names = [], []
+    chunks, names, numbers = [], [], []
     while chunk := list(islice(lines, CHUNK_ROWS)):
         chunks.append(_parse_pixels(chunk, layout, path))
+        numbers += [number for number, _ in chunk]
         if layout.label is not None:
             names += [_label(number, line, layout, path) for number, line in chunk]
     images = np.concatenate(chunks)
+    _check_range(images, numbers, path)
     labels, remarks = text.read_labels(names, path) if names else (None, [])
+    if labels is not None and _is_index(labels):
+        labels, remarks = None, [f"{path}: took the column that counts the rows for an index"]
     if labels is not None and layout.header is None:
         _check_label_is_first(labels, images[:, -1], path)
     return Found({role_of(path.stem): array_part(images, labels, str(path))}, remarks)
@@ -170,6 +175,23 @@ def _parse_pixels(chunk: list[tuple[int, str]], layout: Layout, path: Path) -> n
         raise _bad_cell(chunk, layout, path)
     as_bytes = values.clip(0, 255).astype(np.uint8)
     return as_bytes if np.array_equal(as_bytes, values) else values.astype(np.float32)
+
+
+def _check_range(images: np.ndarray, lines: list[int], path: Path) -> None:
+    """A stray 2555, or a row of totals, must not turn a table of bytes into unscaled floats."""
+    if images.dtype == np.uint8 or not (images == images.round()).all():
+        return
+    is_outside = (images < 0) | (images > 255)
+    rows = np.flatnonzero(is_outside.any(axis=1))
+    if 2 * len(rows) < len(images):
+        raise InputError(
+            f"{path}, line {lines[rows[0]]}: {images[is_outside][0]:.0f} is not a pixel value "
+            "from 0 to 255; correct it, or remove the row"
+        )
+
+
+def _is_index(labels: np.ndarray) -> bool:
+    return labels.dtype.kind == "i" and len(labels) > MAX_IN_ORDER and (np.diff(labels) == 1).all()
 
 
 def _bad_cell(chunk: list[tuple[int, str]], layout: Layout, path: Path) -> InputError:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.core.errors import InputError
-from dlcore.data.arrays import ArraySplit, array_part, join
+from dlcore.data.arrays import ArraySplit, array_part, join, labelled_part
 from dlcore.data.assemble import Classes, assemble
 from dlcore.data.dataset import Dataset, Found, Part, Split
 from dlcore.data.downloads import CATALOGUE, fetch
@@ -28,7 +28,8 @@ def load(source: Any, *, classes: Classes = None, per_class: int | None = None) 
     """A data set, ready to train on.
 
     source: a name such as "mnist", a folder or file, (images, labels), or two such pairs for
-        training and validation. Where it has no validation part, a tenth of each class is held out.
+        training and validation. Images are an array, or a list of Pillow images or of paths.
+        Where there is no validation part, a tenth of each class is held out.
     classes: keep only the first so many, those listed, or those that a file names one a line.
     per_class: keep at most so many training images of each class.
 
@@ -110,8 +111,16 @@ def _read_arrays(source: Any) -> Found:
     # Two labels are numbers or names, where a second pair starts with images.
     if all(map(is_pair, source)) and not np.isscalar(source[1][0]):
         pairs = zip(("train", "val"), source)
-        return Found({role: array_part(images, labels, role) for role, (images, labels) in pairs})
-    return Found({None: array_part(source[0], source[1], "arrays")})
+        return Found({role: _part(images, labels, role) for role, (images, labels) in pairs})
+    return Found({None: _part(source[0], source[1], "arrays")})
+
+
+def _part(images: Any, labels: Any, origin: str) -> Part:
+    """The images may be given by their paths, as a column of a table has them."""
+    is_list = isinstance(images, list | tuple) or getattr(images, "ndim", None) == 1
+    if is_list and len(images) and all(isinstance(item, str | os.PathLike) for item in images):
+        return labelled_part(FileSplit([*map(os.fspath, images)], None), labels, origin)
+    return array_part(images, labels, origin)
 
 
 def _reopen(data: Dataset) -> Found:

@@ -6,10 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import dlcore as dl
 from dlcore.data import load
-from tests.data.helpers import labels, noise, pixels, write
+from tests.data.helpers import (
+    COLOURS,
+    assert_colours_match_labels,
+    class_folders,
+    labels,
+    noise,
+    pixels,
+    write,
+)
 
 IMAGES, LABELS = noise(30, 4, 4, 1), np.arange(30) % 3
 MNIST = Path(__file__).parents[3] / "shared" / "data" / "mnist"
@@ -176,3 +185,31 @@ def test_per_class_counts_training_images_after_holding_out():
 def test_bad_subsets(options, message):
     with pytest.raises(dl.InputError, match=message):
         load(NAMED, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64])
+def test_zeros_and_ones_are_black_and_white(dtype, monkeypatch):
+    monkeypatch.setattr("dlcore.data.arrays.CHUNK_BYTES", 1)
+    images = (IMAGES > 127).astype(dtype)
+    np.testing.assert_array_equal(pixels(load((images, LABELS)).whole), images * 255)
+    images[-1, 0, 0] = 2
+    np.testing.assert_array_equal(pixels(load((images, LABELS)).whole), images)
+
+
+def test_pillow_images_give_their_colours_and_not_their_palettes_indices():
+    images = [Image.new("RGB", (4, 4), colour).quantize(2) for colour in COLOURS.values()]
+    assert_colours_match_labels(load((images * 2, [*COLOURS] * 2)))
+
+
+@pytest.mark.parametrize("column", [list, lambda paths: np.array([*map(str, paths)], object)])
+def test_a_list_of_paths_with_labels(tmp_path, column):
+    paths = sorted(class_folders(tmp_path).glob("*/*"))
+    data = load((column([*paths, tmp_path / "gone.png"]), [p.parent.name for p in paths] + ["cat"]))
+    assert_colours_match_labels(data)
+    assert len(data.whole) == 6 and "gone.png" in data.notes[0]
+
+
+def test_a_class_of_one_image_is_named():
+    assert not load((IMAGES, LABELS)).notes
+    (note,) = load((IMAGES, ["cat", "dog"] * 14 + ["cat", "dgo"])).notes
+    assert "only one image has the class 'dgo'" in note

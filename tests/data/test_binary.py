@@ -232,3 +232,16 @@ def test_cifar_records_are_read_whole_or_refused(tmp_path_factory, count, extra,
     else:
         planes = pixels(load(path).whole).transpose(0, 3, 1, 2)
         np.testing.assert_array_equal(planes.reshape(count, -1), records[:, 1:])
+
+
+@pytest.mark.parametrize("shape", [(28, 28), (64, 64), (20, 30), (28, 28, 3), (28, 28, 1)])
+def test_an_npy_file_of_one_image_is_one_input(tmp_path, shape):
+    np.save(tmp_path / "a.npy", noise(*shape))
+    split = load_inputs(tmp_path / "a.npy")
+    assert (len(split), split.size) == (1, shape[:2])
+
+
+def test_arrays_that_are_not_used_are_named(tmp_path):
+    np.savez(tmp_path / "a.npz", IMAGES, LABELS, IMAGES, LABELS)
+    (note,) = load(tmp_path / "a.npz").notes
+    assert "a.npz:arr_2" in note and "a.npz:arr_3" in note and "arr_1" not in note

@@ -252,3 +252,31 @@ def test_a_class_without_images_is_named(tmp_path):
     write(tmp_path / "fox/1.jpg", b"")
     notes = "\n".join(load(tmp_path).notes)
     assert "no images in eel/" in notes and "left of the class fox" in notes
+
+
+@pytest.mark.parametrize("name", ["pets_{}", "{}-pets-2019", "asl_alphabet_{0}/asl_alphabet_{0}"])
+def test_split_folders_may_carry_the_name_of_the_set(tmp_path, name):
+    class_folders(tmp_path / name.format("train"), 4)
+    class_folders(tmp_path / name.format("test"), 1)
+    data = load(tmp_path)
+    assert (data.classes, len(data.train), len(data.val)) == (["cat", "dog"], 8, 2)
+    assert_colours_match_labels(data)
+
+
+def test_classes_whose_names_only_look_like_splits(tmp_path):
+    for name in ("train_track", "test_track"):
+        picture(tmp_path / name / "a.png")
+    assert load(tmp_path).classes == ["test_track", "train_track"]
+
+
+def test_a_class_that_swallows_several_folders_is_named(tmp_path):
+    class_folders(class_folders(tmp_path) / "copy")
+    (note,) = load(tmp_path).notes
+    assert "copy/ is one class" in note
+
+
+def test_splits_with_no_train_folder_are_pointed_to(tmp_path):
+    for role in ("val", "test"):
+        class_folders(tmp_path / role)
+    with pytest.raises(dl.InputError, match=r"no train/.*pass one of"):
+        load(tmp_path)

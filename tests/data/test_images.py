@@ -174,9 +174,27 @@ def test_an_unreadable_image_is_named_with_its_cause(tmp_path, make, cause):
 def test_a_photo_of_200_megapixels_is_within_the_limit(tmp_path):
     path = write(tmp_path / "a.jpg", jpeg_claiming(tmp_path / "a.jpg", 16320, 12240))
     assert fit_image(path, (8, 8), 3).shape == (8, 8, 3)
+    with pytest.raises(Image.DecompressionBombError):  # Pillow's own limit is as it was
+        Image.open(path)
 
 
 @pytest.mark.parametrize("size, channels", [((4, 4), 2), ((0, 4), 3), (4, 3), ((10**5, 10**5), 3)])
 def test_an_impossible_format_is_refused(tmp_path, size, channels):
     with pytest.raises(dl.InputError, match=r"channels|height, width"):
         fit_image(picture(tmp_path / "a.png"), size, channels)
+
+
+@pytest.mark.parametrize(("ink", "paper"), [(0, 255), (255, 0)])
+def test_a_drawing_on_a_clear_background_stays_visible(tmp_path, ink, paper):
+    drawing = Image.new("LA", (3, 1), (ink, 0))
+    drawing.putpixel((1, 0), (ink, 255))
+    drawing.save(tmp_path / "a.png")
+    assert read_image(tmp_path / "a.png")[0, :, 0].tolist() == [paper, ink, paper]
+
+
+@pytest.mark.parametrize(("white", "is_noted"), [(4095, True), (65535, False)])
+def test_16_bit_files_that_use_few_bits_get_a_note(tmp_path, white, is_noted):
+    Image.fromarray(np.full((4, 5), white, np.uint16)).save(tmp_path / "a.png")
+    split = load_inputs(tmp_path)
+    pixels(split)
+    assert any("nearly black" in note for note in split.notes) == is_noted

@@ -285,3 +285,20 @@ def test_any_text_gives_a_data_set_or_a_clear_error(pets, pieces):
     with suppress(dl.InputError):
         data = load(write(pets / "labels.csv", "".join(pieces)))
         assert len(pixels(data.train)) == len(data.train.labels) > 0
+
+
+@pytest.mark.parametrize("stray", [2555, -1])
+def test_a_stray_value_does_not_turn_bytes_into_floats(tmp_path, stray):
+    rows = np.column_stack([np.arange(9) % 3, noise(9, 16)])
+    rows[6, 4] = stray
+    np.savetxt(tmp_path / "a.csv", rows, "%d", ",")
+    with pytest.raises(dl.InputError, match=f"line 7: {stray} is not a pixel"):
+        load(tmp_path / "a.csv")
+
+
+def test_a_column_that_counts_the_rows_holds_no_labels(tmp_path):
+    images = noise(120, 16)
+    np.savetxt(tmp_path / "a.csv", np.column_stack([np.arange(120), images]), "%d", ",")
+    np.testing.assert_array_equal(pixels(load_inputs(tmp_path / "a.csv")).reshape(120, 16), images)
+    with pytest.raises(dl.InputError, match="no labels"):
+        load(tmp_path / "a.csv")
