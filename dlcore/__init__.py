@@ -1,6 +1,6 @@
 """dlcore: a small, fast deep-learning framework with its own CPU and CUDA kernels."""
 
-from dlcore import data, interop, losses, models, nn, optim, viz
+from dlcore import data, interop, losses, models, nn, optim, ranks, viz
 from dlcore.backends import (
     describe_device,
     get_device,

@@ -7,6 +7,7 @@ from numbers import Integral
 from pathlib import Path
 
 from dlcore.core.errors import InputError
+from dlcore.core.job import job
 
 MAX_THREADS = 256
 CGROUP = Path("/sys/fs/cgroup")
@@ -25,9 +26,11 @@ def _container_limit(root: Path) -> float:
 
 
 @cache
-def available_cores(cgroup: Path = CGROUP) -> int:
+def available_cores(cgroup: Path = CGROUP, ranks: int = job.local_size) -> int:
+    """This process's share, if so many ranks divide the machine's cores among them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(min(cores or 1, _container_limit(cgroup), MAX_THREADS))
+    machine = min(len(job.local_cores) or cores or 1, _container_limit(cgroup))
+    return int(max(1, min(cores or 1, machine // ranks, MAX_THREADS)))
 
 
 def set_threads(count: int | None) -> None:
@@ -40,3 +43,8 @@ def set_threads(count: int | None) -> None:
 
 def get_threads() -> int:
     return _chosen or available_cores()
+
+
+def decoding_threads() -> int:
+    """One rank fills the image cache while the others wait for it, so it takes their cores."""
+    return _chosen or available_cores(ranks=1)

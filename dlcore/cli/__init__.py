@@ -5,15 +5,26 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 
 from dlcore.cli.commands import COMMANDS
-from dlcore.core.errors import Error
+from dlcore.core.errors import Error, UsageError
+from dlcore.core.job import job
 
 
 def _usage() -> str:
     summaries = {name: (run.__doc__ or "").splitlines()[0] for name, run in COMMANDS.items()}
     lines = [f"  {name:<9} {summary}" for name, summary in summaries.items()]
     return "\n".join(["usage: dlcore COMMAND [--help] ...", "", *lines])
+
+
+def _run(name: str, arguments: list[str]) -> int:
+    if job.size > 1 and name not in ("train", "evaluate"):
+        raise UsageError(f"ranks cannot share `dlcore {name}`: launch it as one process")
+    if job.rank == 0:
+        return COMMANDS[name](arguments)
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        return COMMANDS[name](arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would redirect in a code page
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        status = COMMANDS[name](rest)
+        status = _run(name, rest)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -37,5 +48,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Error, OSError, MemoryError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        job.fail(f"error: {error}")
         return 1

@@ -8,11 +8,13 @@ from operator import attrgetter, is_
 
 from dlcore.compiler.fuse import fuse
 from dlcore.compiler.layout import Layout
+from dlcore.compiler.overlap import overlap_exchanges
 from dlcore.compiler.rewrite import drop_dead, simplify
 from dlcore.core.backend import Backend, Launch
 from dlcore.core.graph import Graph
 from dlcore.core.spec import Array
 from dlcore.core.tensor import Tensor
+from dlcore.ops.exchange import Exchange
 from dlcore.pages import is_interactive
 
 STORAGE, VERSION = attrgetter("storage"), attrgetter("version")
@@ -27,6 +29,7 @@ def optimise(graph: Graph, backend: Backend) -> None:
         drop_dead(graph)
         fuse(graph, backend)
         backend.after_fusion(graph)
+        overlap_exchanges(graph)
 
 
 class Program:
@@ -88,12 +91,19 @@ class Program:
             self.packed_versions = versions
 
     def time_steps(self, repeats: int = 5) -> list[float]:
-        """Each launch's median time in seconds, on earlier arguments. Changes no tensor."""
+        """Each launch's median time in seconds, on earlier arguments. Changes no tensor.
+
+        Exchanges are left out, so that one rank can ask alone.
+        """
+        steps = zip(self.layout.steps, self.launches)
+        own = [None if isinstance(step.node.op, Exchange) else launch for step, launch in steps]
         for feed, buffer in zip(self.feeders, self.arguments):
             feed(buffer)
         saved = [self.backend.copy(tensor.data) for tensor in self.written]
         try:
-            runs = [[self._time(launch) for launch in self.launches] for _ in range(repeats)]
+            runs = [
+                [self._time(launch) if launch else 0.0 for launch in own] for _ in range(repeats)
+            ]
         finally:
             for tensor, array in zip(self.written, saved):
                 self.backend.write(tensor.data, array)

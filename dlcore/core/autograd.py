@@ -7,6 +7,7 @@ from typing import overload
 from dlcore.core import context, faults, scaling
 from dlcore.core.errors import InputError, UsageError
 from dlcore.core.executor import executor
+from dlcore.core.job import job
 from dlcore.core.methods import register
 from dlcore.core.op import Op
 from dlcore.core.spec import Shape
@@ -48,13 +49,18 @@ def without_gradient(result: Tensor, inputs: Sequence[Tensor], message: str) -> 
 
 
 @overload
-def grad(loss: Tensor, tensors: Tensor) -> Tensor: ...  # type: ignore[overload-overlap]
+def grad(loss: Tensor, tensors: Tensor, *, local: bool = False) -> Tensor: ...  # type: ignore[overload-overlap]
 @overload
-def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]: ...
-def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tensor]:
-    """The gradient of a one-element `loss` for each tensor; zeros for those that it ignores."""
+def grad(loss: Tensor, tensors: Iterable[Tensor], *, local: bool = False) -> list[Tensor]: ...
+def grad(
+    loss: Tensor, tensors: Tensor | Iterable[Tensor], *, local: bool = False
+) -> Tensor | list[Tensor]:
+    """The gradient of a one-element `loss` for each tensor; zeros for those that it ignores.
+
+    In training on several ranks, an optimizer's parameters get the ranks' mean, unless `local`.
+    """
     if isinstance(tensors, Tensor):
-        return grad(loss, [tensors])[0]
+        return grad(loss, [tensors], local=local)[0]
     tensors = list(tensors)
     _check_request(loss, tensors)
     executor().note_gradient()
@@ -66,6 +72,8 @@ def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tens
         found = backward(loss, seed, tensors)
         if found and is_scaled:
             found = [scaling.unscaled(gradient, scaling.scale()) for gradient in found]
+        if found and job.size > 1 and context.mode.training and not local:
+            found = call("averaged", tensors, found)
     if found is None:
         raise UsageError(
             "the loss does not depend on any of these tensors: compute it from them inside the "

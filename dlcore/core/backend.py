@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from dlcore.core.graph import Graph
+from dlcore.core.job import job
 from dlcore.core.op import Op, output_specs
 from dlcore.core.spec import UINT8, Array, Spec
 
@@ -29,6 +30,18 @@ class Kernel(Protocol):
         If the launch has a `prepare` attribute, a program calls it before any run at whose start
         the second input, a stored tensor, has changed.
         """
+
+
+class Link(Protocol):
+    """Sums of a device's arrays over the ranks of a job."""
+
+    name: str
+
+    def starter(self, parts: Sequence[Array], sums: Sequence[Array]) -> Launch:
+        """A launch that starts to add up arrays of one dtype. They are in use until `wait`."""
+
+    def wait(self) -> None:
+        """Hold later launches back until all that was started is done."""
 
 
 class Backend:
@@ -109,6 +122,12 @@ class Backend:
         The array must stay alive and unchanged until they have run.
         """
         return partial(self.write, buffer)
+
+    @cached_property
+    def link(self) -> Link:
+        from dlcore.core.mpi import MpiLink
+
+        return MpiLink(job)
 
     # Hooks for the compiler
 

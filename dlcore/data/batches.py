@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from dlcore.core import context
+from dlcore.core.job import job
 from dlcore.core.spec import MAX_ELEMENTS, Spec, ceil_div, check_size
 from dlcore.core.tensor import Tensor
 from dlcore.data.dataset import Pixels
@@ -29,6 +30,15 @@ def plan_batches(order: np.ndarray, size: int) -> np.ndarray:
     plan = np.resize(order.astype(np.int32), ceil_div(len(order), size) * size)
     plan[len(order) :] = ~plan[len(order) :]
     return plan.reshape(-1, size)
+
+
+def share_of(plan: np.ndarray, rank: int = job.rank) -> np.ndarray:
+    """A rank's part of each batch. Marked repeats make all ranks' parts equally long."""
+    size = plan.shape[1]
+    share = ceil_div(size, job.size)
+    columns = np.arange(rank * share, (rank + 1) * share)
+    own = plan.take(columns, axis=1, mode="wrap")
+    return np.where((columns >= size) & (own >= 0), ~own, own)
 
 
 def unmarked(numbers: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from dlcore.backends.threads import get_threads
+from dlcore.backends.threads import decoding_threads
 from dlcore.data.images import UnreadableError
 
 Result = TypeVar("Result")
@@ -29,7 +29,7 @@ def for_each_file(
     def task(start: int) -> list[Result | UnreadableError]:
         return [attempt(path) for path in paths[start : start + TASK_FILES]]
 
-    threads = get_threads()
+    threads = decoding_threads()
     pending: deque[Future[list[Result | UnreadableError]]] = deque()
     bar = tqdm(desc=title, total=len(paths), unit="image", delay=1, leave=False, disable=None)
     with bar, ThreadPoolExecutor(threads) as pool:

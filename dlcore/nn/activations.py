@@ -8,7 +8,7 @@ from dlcore.core.errors import InputError
 from dlcore.core.tensor import Tensor
 from dlcore.nn.module import Module
 from dlcore.ops.pointwise import relu, sigmoid, tanh
-from dlcore.ops.random import generator, rand
+from dlcore.ops.random import generator, rand_share
 from dlcore.ops.reduce import checked_axis
 
 
@@ -77,7 +77,7 @@ def dropout(x: Tensor, p: float) -> Tensor:
 def _dropped(x: Tensor, key: Tensor, *, p: float) -> Tensor:
     # The gradient draws the mask again, which is cheaper than storing it.
     def masked(values: Tensor) -> Tensor:
-        return values * ((rand(x.shape, key) >= p) * (1 / (1 - p) if p < 1 else 0.0))
+        return values * ((rand_share(x.shape, key) >= p) * (1 / (1 - p) if p < 1 else 0.0))
 
     with context.inference():
         y = masked(x)

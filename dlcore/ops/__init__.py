@@ -1,5 +1,5 @@
 """The operations, a family to a file: each has a shape rule, a reference and a gradient rule."""
 
-from dlcore.ops import conv, image, matmul, pointwise, pool, random, reduce, shape
+from dlcore.ops import conv, exchange, image, matmul, pointwise, pool, random, reduce, shape
 
-__all__ = ["conv", "image", "matmul", "pointwise", "pool", "random", "reduce", "shape"]
+__all__ = ["conv", "exchange", "image", "matmul", "pointwise", "pool", "random", "reduce", "shape"]

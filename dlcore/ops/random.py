@@ -14,6 +14,7 @@ import numpy as np
 from dlcore.core import context
 from dlcore.core.checks import check_counts
 from dlcore.core.errors import TraceError
+from dlcore.core.job import job
 from dlcore.core.spec import UINT32, as_shape
 from dlcore.core.tensor import Tensor, apply, stored
 from dlcore.ops.pointwise import Iota, Operand, cos, log, pointwise, sqrt
@@ -62,12 +63,19 @@ def fold(key: Operand, number: Operand) -> Tensor:
 
 def rand(shape: int | Sequence[int], key: Tensor | None = None) -> Tensor:
     """Uniform float32 in [0, 1). With a `key`, which broadcasts, it is a pure function of it."""
+    return rand_share(shape, generator.next_key()) if key is None else rand_share(shape, key, 0)
+
+
+def rand_share(shape: int | Sequence[int], key: Tensor, rank: int = job.rank) -> Tensor:
+    """A rank's rows of what one process would draw for the whole batch."""
     positions = apply(Iota(as_shape(shape)))
-    return pointwise("unit", fold(generator.next_key() if key is None else key, positions))
+    if rank:
+        positions = positions.astype(UINT32) + rank * positions.size % 2**32
+    return pointwise("unit", fold(key, positions))
 
 
 def randn(shape: int | Sequence[int], key: Tensor | None = None) -> Tensor:
     """Standard normal float32, by the Box-Muller transform."""
-    key = generator.next_key() if key is None else key
-    radius = sqrt(-2 * log(1 - rand(shape, fold(key, 0))))
-    return radius * cos(2 * math.pi * rand(shape, fold(key, 1)))
+    key, rank = (generator.next_key(), job.rank) if key is None else (key, 0)
+    radius = sqrt(-2 * log(1 - rand_share(shape, fold(key, 0), rank)))
+    return radius * cos(2 * math.pi * rand_share(shape, fold(key, 1), rank))

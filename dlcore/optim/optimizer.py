@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dlcore import ranks
 from dlcore.compiler import Compiled, compile
 from dlcore.compiler.guard import Watched
 from dlcore.core import context, scaling
@@ -84,6 +85,7 @@ class Optimizer(Watched):
         self.lr, self.weight_decay = lr, weight_decay
         for parameter in self.parameters:
             parameter.pin()
+        ranks.broadcast(self.parameters)
 
     def slot(self, name: str) -> list[Tensor]:
         """State of one tensor for each parameter, zero at first."""

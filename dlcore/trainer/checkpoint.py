@@ -13,6 +13,7 @@ import numpy as np
 from dlcore import nn
 from dlcore.core import context
 from dlcore.core.errors import InputError
+from dlcore.core.job import job
 from dlcore.core.tensor import Tensor
 from dlcore.data import Dataset
 from dlcore.trainer import tensorfile
@@ -65,6 +66,7 @@ class Checkpoints:
             "arithmetic": {
                 "device": f"{backend.name} ({backend.description})",
                 "precision": backend.precision,
+                "ranks": job.size,
                 "dlcore": _version(),
             },
         }

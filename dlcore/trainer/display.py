@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from dlcore.core.job import job
 from dlcore.pages import is_interactive, is_notebook
 from dlcore.trainer.history import scores_of
 
@@ -19,7 +20,7 @@ class Display:
             print(f"{topic:<9} {text}", flush=True)
 
     def warn(self, lines: list[str]) -> None:
-        for line in lines:
+        for line in lines if job.rank == 0 else ():
             print(f"note: {line}", file=sys.stderr, flush=True)
 
     def open_bar(self, title: str, done: int, total: int) -> None:

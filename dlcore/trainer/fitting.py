@@ -14,6 +14,7 @@ import numpy as np
 from dlcore import backends, models, nn
 from dlcore.core import context
 from dlcore.core.errors import InputError, OutOfMemoryError
+from dlcore.core.job import job
 from dlcore.data import Dataset, Split
 from dlcore.data import load as load_data
 from dlcore.data.augment import CENTRE, Preprocessing
@@ -33,6 +34,7 @@ from dlcore.trainer.modelfile import checked_model
 from dlcore.trainer.recipes import settings_for
 from dlcore.trainer.settings import Settings, as_toml, checked, read_toml
 from dlcore.trainer.step import Stepper
+from dlcore.trainer.together import agreed_options, end_together, start_together
 
 HELD_OUT = 0.1  # of the training set, for early stopping to watch in place of a test set
 
@@ -82,16 +84,16 @@ def train(
     callbacks: Sequence[Callback] = (),
 ) -> History:
     """Run what the options describe. `always_keep` gives the run a folder even without `out`."""
-    options = _gather(options, model is None, always_keep)
+    options = agreed_options(options, lambda given: _gather(given, model is None, always_keep))
     with ExitStack() as stack:
         folder = None
-        if always_keep or "out" in options:
+        if job.rank == 0 and (always_keep or "out" in options):
             name = options.get("model", Settings.model)
             folder = stack.enter_context(claimed(options.get("out"), name, options["resume"]))
         run = Run(options, model, data, folder)
         try:
             with _precision(run.settings):
-                return run.prepare().run([*callbacks, *built_in(run.settings)])
+                return end_together(run.prepare().run([*callbacks, *built_in(run.settings)]))
         except MemoryError as error:
             reason = str(error)
         # Raised out here, so that no traceback keeps the run's memory for a notebook's lifetime.
@@ -173,7 +175,7 @@ class Run:
         if model is not None:
             recipe = getattr(model, "catalogue_name", None)
             # So that dl.seed decides it, and a second `fit` does not repeat the first's order.
-            drawn = {"seed": int(generator.host.integers(2**31))}
+            drawn = {"seed": job.first(int(generator.host.integers(2**31)))}
             options = drawn | options | {"model": recipe or type(model).__name__}
         if data is not None:
             options = options | {"data": self.dataset.source}
@@ -206,6 +208,7 @@ class Run:
         if checkpoints and checkpoints.path.exists():
             loop.progress, notes = checkpoints.resume(stepper.state())
             self.display.warn(notes)
+        start_together(loop, dataset)
         trained_on = dataset.train.fingerprint() if dataset.whole else None
         vars(model).update(class_names=names, preprocessing=wanted, trained_on=trained_on)
         self._record()
@@ -280,6 +283,8 @@ class Run:
             _, labels = loop.validators["holdout"]
             say("", f"early stopping watches {len(labels):,} training images")
         say("device", backends.describe_device())
+        if job.size > 1:
+            say("ranks", f"{job.size}, with {loop.stepper.batches.size} images of a batch each")
         why = ", the fastest that this device has" * (settings.precision == "fastest")
         say("precision", context.backend().precision + why)
         times = f" x {settings.accumulate}" if settings.accumulate > 1 else ""

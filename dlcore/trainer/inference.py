@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore import data, nn
+from dlcore import data, nn, ranks
 from dlcore.compiler import compile
 from dlcore.core import context
 from dlcore.core.errors import InputError
+from dlcore.core.job import job
 from dlcore.core.spec import FLOAT32
 from dlcore.core.tensor import Tensor, stored
 from dlcore.data.arrays import array_part
 from dlcore.data.augment import TEN_VIEWS, Pipeline, Preprocessing, View
-from dlcore.data.batches import Batches, plan_batches, unmarked
+from dlcore.data.batches import Batches, plan_batches, share_of, unmarked
 from dlcore.data.dataset import Pixels
 from dlcore.data.images import pillow_pixels
 from dlcore.nn.linear import check_counts
@@ -85,14 +86,16 @@ class Predictor:
     def score(
         self, labels: np.ndarray, after_batch: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
-        """The mean loss and accuracies, which are added up on the device and read once."""
+        """The mean loss and accuracies, added up on the device and read once. Ranks share it."""
         for total in self.sums.values():
             total.assign(0.0)
-        for rows, samples in self.batches.over(self.plan):
+        plan = plan_batches(np.arange(len(labels)), self.batches.size * job.size)
+        for rows, samples in self.batches.over(share_of(plan)):
             with context.inference():
                 self._score_batch(rows, np.where(samples < 0, -1, labels[samples]))
             after_batch()
-        return {name: float(total) / len(labels) for name, total in self.sums.items()}
+        totals = ranks.sum(list(self.sums.values()))
+        return {name: float(total) / len(labels) for name, total in zip(self.sums, totals)}
 
 
 def _log_of_mean(logs: list[Tensor]) -> Tensor:
@@ -144,7 +147,7 @@ def evaluate(
 ) -> dict[str, float]:
     """{"loss", "top1", "top5", "count"} on a Split, a Dataset's `val`, or a name, path or arrays.
 
-    Classes are matched to the model's by name.
+    Classes are matched to the model's by name. Ranks share the images, so all must call it.
     """
     model = as_model(model)
     if not isinstance(source, data.Split | data.Dataset):
@@ -154,6 +157,8 @@ def evaluate(
         raise InputError("there are no labelled images to score: pass data.train, or other data")
     predictor, names = _predictor(model, split, split.classes, batch_size, ten_crop)
     labels = adapt.output_numbers(split, split.classes, names)
+    if job.size > 1:
+        job.check_same(images=len(labels), data=split.fingerprint())
     return {**predictor.score(labels), "count": len(labels)}
 
 

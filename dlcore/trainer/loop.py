@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from dlcore.core.errors import DivergedError
+from dlcore.core.job import job
 from dlcore.core.spec import ceil_div
+from dlcore.data.batches import share_of
 from dlcore.trainer import tensorfile
 from dlcore.trainer.callbacks import Callback
 from dlcore.trainer.checkpoint import Arrays, Checkpoints, Progress
@@ -44,7 +46,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.model, self.count = self.stepper.model, len(self.stepper.labels)
-        self.batches = ceil_div(self.count, self.stepper.batches.size)
+        self.batches = ceil_div(self.count, self.stepper.batch_size)
         self.updates = ceil_div(self.batches, self.settings.accumulate)  # in an epoch
         self.schedule = make_schedule(self.settings, self.updates * self.settings.epochs)
         self.signals = Signals()
@@ -63,7 +65,7 @@ class Loop:
             try:
                 if self.progress.history:
                     self._publish(self._weights())  # a kill may have come just after the checkpoint
-                while not self._is_over() and not self.signals.caught:
+                while not self._is_over() and not self.signals.agree():
                     self._run_epoch()
             except Stop:
                 pass
@@ -102,6 +104,7 @@ class Loop:
         line["images_per_second"] = self.count / progress.seconds
         line["data_wait"] = batches.waited / max(progress.seconds - earlier, 1e-9)
         line["lr"] = self.schedule(self.epoch * self.updates - 1)
+        line["ranks"] = job.size
         line["update_ratios"], progress.update_ratios = progress.update_ratios, {}
         progress.history.append(line)
         progress.batches, progress.seconds = 0, 0.0
@@ -111,7 +114,7 @@ class Loop:
         self.display.close_bar()
         self.display.epoch(line, self.settings.epochs)
         answers = [callback.on_epoch(self._history()) for callback in self.callbacks]
-        self.is_called_off = any(answer is True or answer is np.True_ for answer in answers)
+        self.is_called_off = bool(job.most(any(x is True or x is np.True_ for x in answers)))
 
     def _train(self, plan: np.ndarray) -> None:
         progress, stepper, accumulate = self.progress, self.stepper, self.settings.accumulate
@@ -119,14 +122,14 @@ class Loop:
         self.display.open_bar(title, progress.batches, len(plan))
         first_update = (self.epoch - 1) * self.updates
         since = time.perf_counter()
-        for rows, samples in stepper.batches.over(plan[progress.batches :]):
+        for rows, samples in stepper.batches.over(share_of(plan[progress.batches :])):
             update = first_update + progress.batches // accumulate
             progress.batches += 1
             is_last = progress.batches == len(plan)
             is_update = is_last or progress.batches % accumulate == 0
             with self._measuring(is_update and update == first_update + (self.updates - 1) // 2):
                 stepper.step(rows, samples, self.schedule(update) if is_update else None)
-            if is_update and (
+            if is_update and self.signals.agree(
                 is_last or self._is_save_due() or time.perf_counter() - since > LOOK_SECONDS
             ):
                 seen = min(progress.batches * plan.shape[1], self.count)
@@ -157,7 +160,9 @@ class Loop:
     def _validate(self) -> dict[str, Any]:
         line: dict[str, Any] = dict.fromkeys(["val_loss", "val_top1", "val_top5"])
         for part, (predictor, labels) in self.validators.items():
-            scores = predictor.score(labels, lambda: self._pause() if self.signals.caught else None)
+            scores = predictor.score(
+                labels, lambda: self._pause() if self.signals.agree() else None
+            )
             if not math.isfinite(scores["loss"]):
                 raise DivergedError
             line |= {f"{part}_{name}": value for name, value in scores.items()}

@@ -4,15 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from dlcore import nn
+from dlcore import nn, ranks
 from dlcore.compiler import compile
 from dlcore.core import context
 from dlcore.core.autograd import grad
+from dlcore.core.executor import executor
 from dlcore.core.faults import guarded_assign
-from dlcore.core.spec import FLOAT32, INT32, UINT32
+from dlcore.core.job import job
+from dlcore.core.spec import FLOAT32, INT32, UINT32, ceil_div
 from dlcore.core.tensor import Tensor, apply, stored, tensor
 from dlcore.data.augment import Pipeline, Preprocessing
-from dlcore.data.batches import Batches, plan_batches, unmarked
+from dlcore.data.batches import Batches, plan_batches, share_of, unmarked
 from dlcore.data.dataset import Pixels
 from dlcore.losses import cross_entropy
 from dlcore.nn.module import intercepted
@@ -35,7 +37,8 @@ class Stepper:
         settings: Settings,
     ) -> None:
         self.model, self.settings = model, settings
-        self.batches = Batches(pixels, min(settings.batch_size, len(pixels)))
+        self.batch_size = min(settings.batch_size, len(pixels))  # of all ranks together
+        self.batches = Batches(pixels, ceil_div(self.batch_size, job.size))
         self.pipeline = Pipeline(pixels, wanted, settings)
         self.labels = stored(labels, INT32)
         trained = head_parameters(model, wanted) if settings.freeze else model.parameters()
@@ -66,7 +69,7 @@ class Stepper:
         self.good_draws.assign(generator.draws)
         if batches_done == 0:
             self.loss_sum.assign(0.0)
-        return plan_batches(rng.permutation(len(self.labels)), self.batches.size)
+        return plan_batches(rng.permutation(len(self.labels)), self.batch_size)
 
     def step(self, rows: np.ndarray, samples: np.ndarray, lr: float | None) -> None:
         """Take in a batch and, given a rate, update the weights."""
@@ -90,16 +93,31 @@ class Stepper:
     def _gradients(self, rows: Tensor, samples: Tensor) -> list[Tensor]:
         images, labels = self.images(rows, samples), apply(Take(), self.labels, unmarked(samples))
         smoothing = self.settings.label_smoothing
+        versions = {t: executor().version(t) for t in self.model.state().values()}
         with context.training():
             with context.using(training=not self.settings.freeze):
                 logits = self.model(images)
             losses = cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
             total = where(samples >= 0, losses, 0).sum()
-            grads = grad(total * self.weight, self.optimizer.parameters)
+            grads = grad(total * self.weight, self.optimizer.parameters, local=True)
+        if job.size > 1:
+            changed = [t for t, version in versions.items() if executor().version(t) != version]
+            grads, total = self._exchange(grads, total, changed)
         guarded_assign(self.loss_sum, self.loss_sum + total)
         guarded_assign(self.good_batches, self.good_batches + 1)
         guarded_assign(self.good_draws, generator.draws)
         return grads
+
+    def _exchange(
+        self, grads: list[Tensor], loss: Tensor, buffers: list[Tensor]
+    ) -> tuple[list[Tensor], Tensor]:
+        """Sums over the ranks, in one all-reduce. Buffers, such as batch norm's, take the mean."""
+        buffers = [buffer for buffer in buffers if buffer.dtype.kind == "f"]
+        due = [] if self.sums else grads  # accumulated ones travel once, in `_apply`
+        loss, *sums = ranks.sum([loss, *buffers, *due])
+        for buffer, total in zip(buffers, sums):
+            buffer.assign(total / job.size)
+        return sums[len(buffers) :] or grads, loss
 
     def _update(self, grads: list[Tensor]) -> None:
         if self.settings.clip_norm:
@@ -112,21 +130,26 @@ class Stepper:
             total.assign(total + part)
 
     def _apply(self) -> None:
-        self._update(self.sums)
+        self._update(ranks.sum(self.sums))
         for total in self.sums:
             total.assign(zeros(total.shape, total.dtype))
 
     def explain_divergence(self, plan: np.ndarray) -> str:
         """Run the batch that failed again, eagerly, and say where its numbers first went wrong."""
         failed = min(int(self.good_batches), len(plan) - 1)
-        generator.draws.assign(self.good_draws)
-        rows, samples = next(self.batches.over(plan[failed : failed + 1]))
-        with context.using(training=True):
-            culprit = first_non_finite(self.model, self.images(tensor(rows), tensor(samples)))
+        culprit = "the last layer's outputs grew so large that the loss overflowed"
+        for rank in range(job.size):
+            generator.draws.assign(self.good_draws)
+            rows, samples = next(self.batches.over(share_of(plan[failed : failed + 1], rank)))
+            with context.using(training=True):
+                layer = first_non_finite(self.model, self.images(tensor(rows), tensor(samples)))
+            if layer:
+                culprit = f"{layer} was the first to give NaN or infinity"
+                break
         return f"at batch {failed + 1} of {len(plan)}, {culprit}"
 
 
-def first_non_finite(model: nn.Module, images: Tensor) -> str:
+def first_non_finite(model: nn.Module, images: Tensor) -> str | None:
     """Words for the first layer whose output is NaN or infinite. The model is left unchanged."""
     layers = model.named_modules()
     found: list[str] = []
@@ -143,6 +166,4 @@ def first_non_finite(model: nn.Module, images: Tensor) -> str:
         model(images)
     for buffer, values in buffers.items():
         buffer.assign(values)
-    if found:
-        return f"{found[0]} was the first to give NaN or infinity"
-    return "the last layer's outputs grew so large that the loss overflowed"
+    return found[0] if found else None

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,13 +14,14 @@ from dlcore.backends.cuda.driver import Driver
 from dlcore.backends.cuda.job import Job
 from dlcore.backends.cuda.kernels import CudaKernel, CudaLaunch, Stages
 from dlcore.backends.cuda.narrow import narrow
+from dlcore.backends.cuda.nccl import NcclLink
 from dlcore.backends.cuda.parts import Bundle, Part, Product
 from dlcore.backends.cuda.schedule import schedule
 from dlcore.backends.cuda.source import Source, write_source
 from dlcore.backends.cuda.storage import HALVES, array_dtype
 from dlcore.backends.cuda.tiles import Multiplication
 from dlcore.backends.reference import ReferenceKernel
-from dlcore.core.backend import Backend, Kernel, Launch
+from dlcore.core.backend import Backend, Kernel, Launch, Link
 from dlcore.core.errors import OutOfMemoryError
 from dlcore.core.graph import Graph, Node, Value
 from dlcore.core.op import Op
@@ -136,6 +138,10 @@ class CudaBackend(Backend):
             segment = list(run)
             steps += [Replay(self.driver.capture(segment), segment)] if is_kernel else segment
         return steps[0] if len(steps) == 1 else super().record(steps)
+
+    @cached_property
+    def link(self) -> Link:
+        return NcclLink()
 
     # Hooks for the compiler
 

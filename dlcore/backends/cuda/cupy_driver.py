@@ -1,4 +1,4 @@
-"""The seam, filled by CuPy. Nothing else in dlcore calls CuPy."""
+"""The seam, filled by CuPy. Nothing else in dlcore calls CuPy, but for nccl.py."""
 
 import itertools
 import threading
@@ -10,6 +10,7 @@ import numpy as np
 from dlcore.backends.cuda.driver import NVRTC_OPTIONS, Card, Function
 from dlcore.backends.cuda.job import THREADS
 from dlcore.core.backend import Launch
+from dlcore.core.job import job
 from dlcore.core.spec import UINT8, Array, Shape
 
 DEFAULT_SHARED = 48 << 10  # more must be asked for
@@ -84,6 +85,9 @@ class CupyDriver:
         import cupy
 
         self.xp = cupy
+        # Where the launcher shows each rank only its own GPU, that is number 0.
+        if job.local_size > 1:
+            cupy.cuda.runtime.setDevice(job.local_rank % cupy.cuda.runtime.getDeviceCount())
         self._device = cupy.cuda.runtime.getDevice()
         found = cupy.cuda.runtime.getDeviceProperties(self._device)
         self.card = Card(
