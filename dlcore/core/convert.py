@@ -1,6 +1,7 @@
 """Which dtype an array from outside gets."""
 
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -49,13 +50,27 @@ def checked_dtype(dtype: Any) -> np.dtype:
     raise InputError(f'tensors cannot be {name}: use {names}, or float64 on the "numpy" device')
 
 
+def extremes(array: Array) -> tuple[Any, Any]:
+    """(min, max), or NaN."""
+    if type(array) is np.ndarray:  # on a batch of labels, a quarter of the time
+        return array.item(array.argmin()), array.item(array.argmax())
+    return array.min().item(), array.max().item()
+
+
+@cache
+def _limits(source: np.dtype, dtype: np.dtype) -> tuple[int, int] | None:
+    """The range of an integer `dtype`, if values of `source` can lie outside it."""
+    is_narrower = dtype.kind in "iu" and not np.can_cast(source, dtype)
+    return (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_narrower else None
+
+
 def check_fits(array: Array, dtype: np.dtype) -> None:
     """Refuse values that `dtype` would turn into unrelated ones."""
     if array.dtype.kind not in "biuf":
         raise InputError(f"a tensor holds real numbers, but these values are {array.dtype}")
-    if dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
-        limits, low, high = np.iinfo(dtype), array.min().item(), array.max().item()
-        if not limits.min <= low <= high <= limits.max:
+    if array.size and (limits := _limits(array.dtype, dtype)):
+        low, high = extremes(array)
+        if not limits[0] <= low <= high <= limits[1]:
             raise InputError(f"values from {low} to {high} do not fit in {dtype}: use float32")
 
 

@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from dlcore.core.composite import composite
+from dlcore.core.convert import extremes
 from dlcore.core.errors import DivergedError, Error, InputError
 from dlcore.core.executor import executor
 from dlcore.core.methods import call, register
@@ -58,7 +59,8 @@ def check_range(indices: Tensor, start: int, stop: int, code: int) -> None:
     """Raise now if host memory holds an index outside [start, stop); flag it otherwise."""
 
     def check(array: np.ndarray) -> None:
-        if array.min() < start or array.max() >= stop:
+        low, high = extremes(array)
+        if low < start or high >= stop:
             raise error_for(code)
 
     if not executor().check_on_host(indices, check):

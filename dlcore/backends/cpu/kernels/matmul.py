@@ -23,6 +23,7 @@ SLAB = 192
 BLOCK_FLOATS = 40_000  # of the result, and of a packed slab: each under a third of a small L2
 # A small result with a long depth is summed in parts, chosen by shape alone.
 MOST_PARTS = 16
+NEAR_FLOATS = 1 << 18  # a matrix that stays in L2, so that prefetching it only costs time
 LARGE_FLOATS = 1 << 22  # a matrix that no cache holds
 
 
@@ -155,14 +156,14 @@ class Product:
     def _prefetch(self, slab: "Slab", top: Index, panel: Index) -> None:
         """Before each tile, ask for its share of what comes next from memory."""
         k, tile = self.k, self.tile
-        if self.span == 1 and self.parts == 1:
+        if self.span == 1 and self.parts == 1 and self.rows * self.columns > NEAR_FLOATS:
             for stream in self.out.streams:
                 corner = stream.reshaped(self.rows, self.columns).at(
                     slab.top + top, slab.left + panel * tile.width
                 )
                 for row, column in itertools.product(range(tile.rows), range(0, tile.width, LINE)):
                     corner[row, column].prefetch(soon=True)
-        elif self.span > 1 and not self.packed:
+        elif self.span > 1 and not self.packed and self.depth * self.columns > NEAR_FLOATS:
             source = self.b.at(slab.first + self.slab, slab.left)
             source, length = (
                 (source, slab.length)
