@@ -45,3 +45,4 @@ from dlcore.ops.reduce import log_softmax, softmax
 from dlcore.ops.shape import concatenate, pad, stack
 from dlcore.trainer import Callback, History, Settings, evaluate, fit, load, predict, save
 from dlcore.trainer.pretraining import pretrain
+from dlcore.trainer.shipping import export

@@ -13,7 +13,7 @@ import tyro
 from dlcore import backends, data
 from dlcore.cli.doctor import doctor
 from dlcore.core.errors import InputError
-from dlcore.trainer import fitting, inference
+from dlcore.trainer import fitting, inference, shipping
 from dlcore.trainer.display import Display
 from dlcore.trainer.modelfile import load
 from dlcore.trainer.recipes import settings_for
@@ -148,9 +148,32 @@ def evaluate(arguments: list[str]) -> int:
     return 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """Write a model as ONNX, for any batch size, and check it against onnxruntime."""
+
+    model: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
+    """A model.safetensors, or a run's folder."""
+    out: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="OUT.onnx")]
+    """The file to write."""
+
+
+def export(arguments: list[str]) -> int:
+    """Write a model as ONNX."""
+    flags = _parse("export", Export, arguments)
+    (shape, dtype), difference = shipping.export(flags.model, flags.out)
+    say = Display(verbose=True).say
+    say("wrote", f"{flags.out} ({flags.out.expanduser().stat().st_size / 1e6:.1f} MB)")
+    say("input", f"images: {dtype}, batch x {' x '.join(map(str, shape))}")
+    say("output", "logits, in the order of the metadata's class_names")
+    say("checked", f"onnxruntime differs by {difference:.1e} of the largest logit")
+    return 0
+
+
 COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "train": train,
     "predict": predict,
     "evaluate": evaluate,
+    "export": export,
     "doctor": doctor,
 }

@@ -4,8 +4,6 @@ PyTorch flattens (channels, height, width), and dlcore (height, width, channels)
 shows where that happens, whether through nn.Flatten or a reshape, and whatever lies between.
 """
 
-import math
-
 import numpy as np
 
 from dlcore.compiler.trace import Tracer
@@ -65,13 +63,12 @@ class Walk:
 
     def _reshape(self, x: Value, result: Value) -> None:
         before, after = x.spec.shape[-1], (result.spec.shape or (1,))[-1]
-        if self.channel_axis.get(x) != len(x.spec.shape) - 1:
-            is_split = before > after > 1 and math.prod(result.spec.shape[1:]) > after
-            if is_split or x in self.unflattened:
-                self.unflattened.add(result)
-        elif after == before:
+        has_channels_last = self.channel_axis.get(x) == len(x.spec.shape) - 1
+        if before > after > 1 or x in self.unflattened:
+            self.unflattened.add(result)
+        elif has_channels_last and after == before:
             self.channel_axis[result] = len(result.spec.shape) - 1
-        elif before > 1 and after % before == 0:
+        elif has_channels_last and before > 1 and after % before == 0:
             self.flattened[result] = np.arange(after).reshape(before, -1).T.ravel()
 
     def _read_flattened(self, node: Node, x: Value) -> None:

@@ -87,7 +87,8 @@ def _renamed(name: str, names: Mapping[str, str]) -> str:
     """By the longest match of whole parts."""
     matches = [prefix for prefix in names if f"{name}.".startswith(f"{prefix}.")]
     prefix = max(matches, key=len, default="")
-    return (names.get(prefix, "") + name.removeprefix(prefix)).lstrip(".")
+    parts = names.get(prefix, ""), name.removeprefix(prefix).lstrip(".")
+    return ".".join(filter(None, parts))
 
 
 def _transposed(array: np.ndarray, layer: nn.Module | None) -> np.ndarray:

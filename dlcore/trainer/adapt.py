@@ -86,7 +86,7 @@ def measured(wanted: Preprocessing, pixels: Pixels, normalize: bool) -> Preproce
     return replace(wanted, mean=mean, std=tuple(x if x > 1e-6 else 1.0 for x in std))
 
 
-def _is_unit(low: float, high: float) -> bool:
+def is_unit(low: float, high: float) -> bool:
     return low > -0.01 and high < 1.01
 
 
@@ -94,14 +94,14 @@ def check_scale(wanted: Preprocessing, pixels: Pixels) -> None:
     """Refuse images on another scale than those that the model was trained on."""
     trained = wanted.float_range
     if pixels.dtype == UINT8:
-        if trained and not _is_unit(*trained):
+        if trained and not is_unit(*trained):
             raise InputError(
                 f"the model was trained on floats from {trained[0]:.3g} to {trained[1]:.3g}, so "
                 "it cannot take 8-bit pixels: pass arrays that are scaled in the same way"
             )
     elif trained is None:
         colors = sample_colors(pixels, pixels.shape[3])
-        if not _is_unit(colors.min(), colors.max()):
+        if not is_unit(colors.min(), colors.max()):
             raise InputError(
                 f"the model was trained on 8-bit pixels, but these are floats from "
                 f"{colors.min():.3g} to {colors.max():.3g}: pass uint8, or floats from 0 to 1"
