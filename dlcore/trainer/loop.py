@@ -98,7 +98,8 @@ class Loop:
             line = {"epoch": self.epoch, "train_loss": float(self.stepper.loss_sum) / self.count}
             line |= self._validate()
             # Reading them stalls a GPU, and the next step's loss would show a fault anyway.
-            weights = self._weights() if self.folder or self.epoch == self.settings.epochs else {}
+            is_wanted = job.most(bool(self.folder) or self.epoch == self.settings.epochs)
+            weights = self._weights() if is_wanted else {}
         except DivergedError:
             raise self._diverged(plan) from None
         line["images_per_second"] = self.count / progress.seconds
@@ -151,7 +152,7 @@ class Loop:
 
     def _pause(self) -> None:
         """Between updates: save if it is time, and stop if asked to."""
-        if self._is_save_due():
+        if job.most(self._is_save_due()):
             stopping = self.signals.caught
             self._save(self._weights())
             if stopping:
