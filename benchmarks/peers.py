@@ -69,11 +69,12 @@ def torch_step(
     channels_last: bool,
     compiled: bool = False,
     lr: float = LR,
+    wrap: Callable[[Any], Any] | None = None,
 ) -> Work:
     import torch
 
     twin, inputs = _in_torch(model, images, channels_last)
-    targets = torch.tensor(labels)
+    twin, targets = wrap(twin) if wrap else twin, torch.tensor(labels)
     optimizer = torch.optim.SGD(twin.parameters(), lr, MOMENTUM, fused=True)
 
     def loss_of(inputs: Any, targets: Any) -> Any:
