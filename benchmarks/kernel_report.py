@@ -1,7 +1,7 @@
 """Compile the kernels that the models use for four generations of card. It needs no GPU.
 
     python benchmarks/kernel_report.py                 a share that takes three minutes of one core
-    python benchmarks/kernel_report.py --all           every model, card, precision and searched tile
+    python benchmarks/kernel_report.py --all           every model, card, precision and tile
     python benchmarks/kernel_report.py alexnet --arch 90 --precision bf16 --each
 
 The kernels are those of `dl.fit` at batch 128: augmentation, the training step and validation.

@@ -45,6 +45,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.0,)  # of each channel, after 8-bit pixels are divided by 255
     std: tuple[float, ...] = (1.0,)
     float_range: tuple[float, float] | None = None  # of the training images, if they were floats
+    brightness: float | None = None  # their mean, if they were grey
 
     @property
     def decoded_size(self) -> tuple[int, int]:

@@ -16,11 +16,13 @@ from dlcore.data import Split, read_image
 from dlcore.data.augment import Preprocessing, sample_colors
 from dlcore.data.dataset import Pixels
 from dlcore.data.naming import some
+from dlcore.data.scale import brightness
 from dlcore.ops.pointwise import zeros
 
 PHOTO_SIZE = (224, 224)
 MAX_OWN_SIDE = 256  # files that share a size up to this are used at that size
 MAX_GLYPH_SIDE = 64
+MIN_ALPHABET = 10  # classes named by one character
 GLANCE = 8  # files
 
 
@@ -33,7 +35,7 @@ class Look(NamedTuple):
 
 
 def look_at(split: Split) -> Look:
-    """Small grey image files are taken for digits or letters, which must not be mirrored."""
+    """Grey files that are small, or named as digits or letters, are such: not to be mirrored."""
     if split.size is not None:
         return Look(split.size, split.channels, split.is_photos)
     images, names = [], split.names
@@ -45,7 +47,9 @@ def look_at(split: Split) -> Look:
     sizes = {(image.shape[0], image.shape[1]) for image in images}
     side = max(map(max, sizes), default=MAX_OWN_SIDE + 1)
     size = sizes.pop() if len(sizes) == 1 and side <= MAX_OWN_SIDE else PHOTO_SIZE
-    is_glyphs = side <= MAX_GLYPH_SIDE and all((x == x[..., :1]).all() for x in images)
+    is_alphabet = sum(len(name) == 1 for name in split.classes or ()) >= MIN_ALPHABET
+    is_grey = bool(images) and all((x == x[..., :1]).all() for x in images)
+    is_glyphs = is_grey and (side <= MAX_GLYPH_SIDE or is_alphabet)
     return Look(size, 1, False) if is_glyphs else Look(size, split.channels, split.is_photos)
 
 
@@ -74,9 +78,8 @@ def first_preprocessing(model: nn.Module, look: Look, image_size: int | None) ->
 
 def measured(wanted: Preprocessing, pixels: Pixels, normalize: bool) -> Preprocessing:
     """`wanted`, with the statistics of these training images."""
-    if pixels.dtype == UINT8 and not normalize:
-        return wanted
     colors = sample_colors(pixels, wanted.channels)
+    wanted = replace(wanted, brightness=brightness(colors))
     if pixels.dtype != UINT8:
         wanted = replace(wanted, float_range=(float(colors.min()), float(colors.max())))
     if not normalize:
@@ -84,28 +87,6 @@ def measured(wanted: Preprocessing, pixels: Pixels, normalize: bool) -> Preproce
     # Rounded, so that the last bits of a sum cannot differ between machines.
     mean, std = (tuple(float(f"{x:.4g}") for x in xs) for xs in (colors.mean(0), colors.std(0)))
     return replace(wanted, mean=mean, std=tuple(x if x > 1e-6 else 1.0 for x in std))
-
-
-def is_unit(low: float, high: float) -> bool:
-    return low > -0.01 and high < 1.01
-
-
-def check_scale(wanted: Preprocessing, pixels: Pixels) -> None:
-    """Refuse images on another scale than those that the model was trained on."""
-    trained = wanted.float_range
-    if pixels.dtype == UINT8:
-        if trained and not is_unit(*trained):
-            raise InputError(
-                f"the model was trained on floats from {trained[0]:.3g} to {trained[1]:.3g}, so "
-                "it cannot take 8-bit pixels: pass arrays that are scaled in the same way"
-            )
-    elif trained is None:
-        colors = sample_colors(pixels, pixels.shape[3])
-        if not is_unit(colors.min(), colors.max()):
-            raise InputError(
-                f"the model was trained on 8-bit pixels, but these are floats from "
-                f"{colors.min():.3g} to {colors.max():.3g}: pass uint8, or floats from 0 to 1"
-            )
 
 
 def count_outputs(model: nn.Module, wanted: Preprocessing) -> int:

@@ -19,6 +19,7 @@ from dlcore.data import Dataset, Split
 from dlcore.data import load as load_data
 from dlcore.data.augment import CENTRE, Preprocessing
 from dlcore.data.dataset import Pixels
+from dlcore.data.scale import check_scale, is_unscaled
 from dlcore.ops.random import generator, seed
 from dlcore.pages import is_interactive
 from dlcore.trainer import adapt
@@ -179,6 +180,8 @@ class Run:
             options = drawn | options | {"model": recipe or type(model).__name__}
         if data is not None:
             options = options | {"data": self.dataset.source}
+        if recipe and is_unscaled(self.dataset.train):
+            options = {"normalize": True} | options
         is_pretrained = getattr(model, "is_pretrained", False)
         self.settings = settings_for(options, recipe, self.look.is_photos, is_pretrained)
         self.own_model, self.folder = model, folder
@@ -194,7 +197,7 @@ class Run:
         pixels, labels = self._ready(parts.pop("train"), wanted, names)
         if adapt.preprocessing_of(model) is None:
             wanted = adapt.measured(wanted, pixels, settings.normalize)
-        adapt.check_scale(wanted, pixels)
+        check_scale(wanted, pixels)
         stepper = Stepper(model, pixels, labels, wanted, settings)
         validators = {}
         for name, split in parts.items():

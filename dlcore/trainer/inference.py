@@ -22,6 +22,7 @@ from dlcore.data.augment import TEN_VIEWS, Pipeline, Preprocessing, View
 from dlcore.data.batches import Batches, plan_batches, share_of, unmarked
 from dlcore.data.dataset import Pixels
 from dlcore.data.images import pillow_pixels
+from dlcore.data.scale import ANY_RANGE, check_scale, if_inverted
 from dlcore.nn.linear import check_counts
 from dlcore.ops.pointwise import arange, exp, isfinite, log, maximum, where
 from dlcore.ops.reduce import log_softmax
@@ -43,7 +44,8 @@ class Predictor:
         batch_size: int,
         ten_crop: bool,
     ) -> None:
-        adapt.check_scale(wanted, pixels)
+        check_scale(wanted, pixels)
+        self.wanted = wanted
         self.batches = batches = Batches(pixels, batch_size)
         self.plan = plan_batches(np.arange(len(pixels)), batch_size)
         self.sums = {name: stored(0, FLOAT32) for name in ("loss", "top1", "top5")}
@@ -131,7 +133,7 @@ def _predictor(
     names = names or adapt.name_outputs(classes, outputs)
     pixels = split.pixels(wanted.decoded_size, wanted.channels)
     if not known:
-        wanted = replace(wanted, float_range=(0, 1))  # nothing says what it takes: allow either
+        wanted = replace(wanted, float_range=ANY_RANGE)
     batch_size = min(batch_size, len(pixels))
     return Predictor(model, pixels, wanted, len(names), batch_size, ten_crop), names
 
@@ -166,7 +168,7 @@ class Predictions(NamedTuple):
     names: list[str]  # of the images that could be read
     labels: list[str]  # the likeliest class of each
     probabilities: np.ndarray  # (images, classes), in the order of `model.class_names`
-    notes: list[str]  # on files that could not be read
+    notes: list[str]  # on files that could not be read, and images that seem inverted
 
 
 def _as_split(inputs: Any, model: nn.Module) -> data.Split:
@@ -211,4 +213,5 @@ def predict(
     if len(bad := np.flatnonzero(np.isnan(probabilities).any(axis=1))):
         raise InputError(f"the model gives NaN for {split.names[bad[0]]}: check its weights")
     labels = [names[best] for best in probabilities.argmax(axis=1).tolist()]
-    return Predictions(split.names, labels, probabilities, split.notes)
+    notes = split.notes + if_inverted(predictor.wanted, predictor.batches.pixels)
+    return Predictions(split.names, labels, probabilities, notes)

@@ -17,6 +17,7 @@ from dlcore.core.errors import InputError
 from dlcore.core.spec import FLOAT32, UINT8, Spec
 from dlcore.core.tensor import Tensor
 from dlcore.data.augment import Preprocessing
+from dlcore.data.scale import is_unit
 from dlcore.interop.extras import require
 from dlcore.interop.tracing import sample_spec
 from dlcore.trainer import adapt
@@ -72,7 +73,7 @@ def _input_of(model: nn.Module, example: Any) -> tuple[Spec, Preprocessing | Non
         return sample, None
     height, width, channels = sample.shape
     wanted = replace(wanted or Preprocessing((0, 0), 0), size=(height, width), channels=channels)
-    is_pixels = not wanted.float_range or adapt.is_unit(*wanted.float_range)
+    is_pixels = not wanted.float_range or is_unit(*wanted.float_range)
     return Spec(sample.shape, UINT8 if is_pixels else FLOAT32), wanted
 
 

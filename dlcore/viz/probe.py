@@ -13,6 +13,7 @@ from dlcore.data import Split
 from dlcore.data.arrays import array_part
 from dlcore.data.augment import Pipeline
 from dlcore.data.naming import some
+from dlcore.data.scale import check_scale
 from dlcore.nn.module import intercepted
 from dlcore.ops.pointwise import arange
 from dlcore.trainer import adapt
@@ -32,7 +33,7 @@ class Images:
         self.wanted = known or adapt.first_preprocessing(model, adapt.look_at(split), None)
         self.pixels = split.pixels(self.wanted.decoded_size, self.wanted.channels)
         if known:
-            adapt.check_scale(known, self.pixels)
+            check_scale(known, self.pixels)
         self.pipeline = Pipeline(self.pixels, self.wanted)
 
     @classmethod

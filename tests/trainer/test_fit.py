@@ -8,6 +8,7 @@ from PIL import Image
 import dlcore as dl
 from dlcore import nn
 from dlcore.core import context
+from dlcore.trainer.adapt import look_at
 from dlcore.trainer.step import Stepper
 from tests.trainer.helpers import bars, fit, metrics, photo_folder, small_model, task, weights
 
@@ -154,6 +155,46 @@ def test_floats_are_used_as_they_are_and_scales_are_never_mixed(reference):
         dl.predict(on_pixels.model, images * 1.0)
     with pytest.raises(dl.InputError, match="cannot take 8-bit pixels"):
         dl.predict(fit(data=(images / 50 - 2, labels)).model, images)
+
+
+@pytest.mark.parametrize(("trained", "given"), [(1, 255), (255, 1), (1, -2)])
+def test_floats_on_another_scale_than_in_training_are_refused(reference, trained, given):
+    (images, labels), (others, other_labels) = task()
+    data = images / 255 * trained, labels
+    model = fit(data=data).model
+    assert len(dl.predict(model, others / 255 * trained).labels) == len(others)
+    with pytest.raises(dl.InputError, match="scaled in the same way"):
+        dl.predict(model, others / 255 * given)
+    with pytest.raises(dl.InputError, match="scaled in the same way"):
+        fit(data=(data, (others / 255 * given, other_labels)))
+
+
+def test_a_model_that_was_never_fitted_takes_any_scale(reference):
+    images, _ = bars(4)
+    for inputs in (images, images * -3.0):
+        assert len(dl.predict(small_model(), inputs).labels) == 4
+
+
+@pytest.mark.parametrize(("white", "mean"), [(255, 80), (1, 0)])
+def test_a_recipe_normalises_floats_that_were_not_scaled(reference, white, mean):
+    images, labels = bars(16)
+    model = fit("mlp", (images / 255 * white, labels), epochs=1).model
+    assert model.preprocessing.mean == pytest.approx((mean,), rel=0.1)
+
+
+def test_predicting_inverted_images_gets_a_note(reference):
+    (images, labels), _ = task()
+    model = fit(data=(images // 2, labels)).model
+    assert not dl.predict(model, images // 2).notes
+    assert "invert the images" in dl.predict(model, 255 - images // 2).notes[0]
+
+
+@pytest.mark.parametrize(("classes", "is_photos"), [("0123456789", False), ("01", True)])
+def test_large_scans_of_digits_are_not_mirrored(tmp_path, classes, is_photos):
+    for name in classes:
+        (tmp_path / name).mkdir()
+        Image.new("L", (90, 100), 200).save(tmp_path / name / "a.png")
+    assert look_at(dl.data.load(tmp_path).train).is_photos == is_photos
 
 
 def test_numbered_classes_keep_their_outputs(reference):
