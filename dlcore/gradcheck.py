@@ -1,6 +1,7 @@
 """Checking gradients against central differences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,20 @@ from dlcore.core.autograd import grad
 from dlcore.core.errors import InputError
 from dlcore.core.spec import FLOAT64
 from dlcore.core.tensor import Tensor, tensor
-from dlcore.ops.shape import stack
+from dlcore.ops.shape import concatenate
 
 STEP = 1e-6
 MAX_ELEMENTS = 64  # of each input; larger inputs are sampled
+
+
+@contextmanager
+def exact_tensors(arrays: list[np.ndarray]) -> Iterator[list[Tensor]]:
+    """The arrays on the "numpy" device, which is current in the block, with floats in float64."""
+    before, context.device.chosen = context.device.chosen, backends.load("numpy")
+    try:
+        yield [tensor(a, FLOAT64 if a.dtype.kind == "f" else None) for a in arrays]
+    finally:
+        context.device.chosen = before
 
 
 def check_gradients(function: Callable[..., Any], *inputs: Any, tolerance: float = 1e-6) -> float:
@@ -27,14 +38,10 @@ def check_gradients(function: Callable[..., Any], *inputs: Any, tolerance: float
     arrays = [np.asarray(values) for values in inputs]
     if not any(array.dtype.kind == "f" for array in arrays):
         raise InputError("check_gradients needs a floating-point input after the function")
-    before, context.device.chosen = context.device.chosen, backends.load("numpy")
-    try:
-        tensors = [tensor(a, FLOAT64 if a.dtype.kind == "f" else None) for a in arrays]
+    with exact_tensors(arrays) as tensors:
         errors = {
             i: _error(function, tensors, x) for i, x in enumerate(tensors) if x.dtype == FLOAT64
         }
-    finally:
-        context.device.chosen = before
     for position, error in errors.items():
         if not error <= tolerance:
             raise AssertionError(
@@ -48,24 +55,28 @@ def _error(function: Callable[..., Any], tensors: list[Tensor], x: Tensor) -> fl
     # The caller's mode is kept, so that batch norm can be checked inside dl.training().
     scope = context.training if context.is_training() else context.recording
 
-    def loss() -> Tensor:
-        # Random weights, so that errors in different outputs cannot cancel.
-        returned, rng = function(*tensors), np.random.default_rng(0)
+    def outputs() -> Tensor:
+        returned = function(*tensors)
         results = returned if isinstance(returned, tuple | list) else [returned]
-        return stack([(y * rng.standard_normal(y.shape)).sum() for y in results]).sum()
+        return concatenate([y.reshape(-1).astype(FLOAT64) for y in results])
 
-    def nudged(element: int, step: float) -> float:
+    def nudged(element: int, step: float) -> np.ndarray:
         moved = values.copy()
         moved.flat[element] += step
         x.assign(moved)
         with scope():
-            return loss().item()
+            return outputs().numpy()
 
     with scope():
-        found = grad(loss(), x).numpy().ravel()
+        y = outputs()
+        # Random weights, so that errors in different outputs cannot cancel.
+        weights = np.random.default_rng(0).standard_normal(y.size)
+        found = grad((y * weights).sum(), x).numpy().ravel()
     values = x.numpy()
     elements = np.random.default_rng(1).permutation(x.size)[:MAX_ELEMENTS]
-    expected = np.array([(nudged(i, STEP) - nudged(i, -STEP)) / (2 * STEP) for i in elements])
+    # Subtracting before summing keeps the rounding of a large sum out of a small difference.
+    changes = [((nudged(i, STEP) - nudged(i, -STEP)) * weights).sum() for i in elements]
+    expected = np.array(changes) / (2 * STEP)
     x.assign(values)
     scale = max(np.abs(expected).max(), np.abs(found).max(), 1e-2)
     return float(np.abs(found[elements] - expected).max() / scale)

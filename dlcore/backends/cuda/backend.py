@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dlcore.backends.cuda import install, lower, tuning
+from dlcore.backends.cuda.custom import custom_source
 from dlcore.backends.cuda.driver import Driver
 from dlcore.backends.cuda.job import Job
 from dlcore.backends.cuda.kernels import CudaKernel, CudaLaunch, Stages
@@ -26,6 +27,7 @@ from dlcore.core.errors import OutOfMemoryError
 from dlcore.core.graph import Graph, Node, Value
 from dlcore.core.op import Op
 from dlcore.core.spec import Array, Spec, round_up
+from dlcore.ops.custom import CustomOp
 from dlcore.ops.fused import Chain
 
 T = TypeVar("T")
@@ -107,6 +109,8 @@ class CudaBackend(Backend):
     def build(self, op: Op, inputs: tuple[Spec, ...]) -> Kernel:
         if isinstance(op, Bundle):
             return self._build_bundle(op, inputs)
+        if isinstance(op, CustomOp) and op.cuda:
+            return CudaKernel(self.driver, custom_source(op, inputs), (*inputs, op.infer(*inputs)))
         # An eager operation is a graph of one node, so it runs the same kernels.
         node = Node.of(op, *map(Value, inputs))
         graph = Graph([node], arguments=list(node.inputs), results=list(node.outputs))

@@ -11,6 +11,8 @@
 #define __uint_as_float(bits) __builtin_bit_cast(float, unsigned(bits))
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, float(value))
 
+constexpr Dim3 blockDim{256};  // for users' own kernels
+
 extern "C" {
 float expf(float), logf(float), tanhf(float), sinf(float), cosf(float), powf(float, float);
 float sqrtf(float), floorf(float), fabsf(float), fminf(float, float), fmaxf(float, float);
