@@ -10,10 +10,10 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
-from dlcore import backends, data
+from dlcore import backends, data, reporting
 from dlcore.cli.doctor import doctor
 from dlcore.core.errors import InputError
-from dlcore.trainer import fitting, inference, shipping
+from dlcore.trainer import fitting, inference, rates, shipping
 from dlcore.trainer.display import Display
 from dlcore.trainer.modelfile import load
 from dlcore.trainer.recipes import settings_for
@@ -51,18 +51,56 @@ class Train(Settings):
     """Start from ImageNet's weights, or from those in a safetensors file or an earlier run."""
 
 
+def _settings(command: str, flags: type[Train], arguments: list[str]) -> dict[str, Any]:
+    # The help shows the default model's recipe, but only flags that were typed count as set.
+    shown = flags(**vars(settings_for({}, Settings.model, is_photos=False)))
+    parsed = vars(_parse(command, flags, arguments, default=shown))
+    typed = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word[:2] == "--"}
+    return {name: value for name, value in parsed.items() if typed & {name, f"no_{name}"}}
+
+
 def train(arguments: list[str]) -> int:
     """Train a model."""
-    # The help shows the default model's recipe, but only flags that were typed count as set.
-    shown = Train(**vars(settings_for({}, Settings.model, is_photos=False)))
-    parsed = vars(_parse("train", Train, arguments, default=shown))
-    typed = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word[:2] == "--"}
-    options = {name: value for name, value in parsed.items() if typed & {name, f"no_{name}"}}
-    history = fitting.train(options, always_keep=True)
+    history = fitting.train(_settings("train", Train, arguments), always_keep=True)
     if history.interrupted_by:
         again = f"--resume --out {shlex.quote(str(history.folder))}"
         print(f"stopped, and saved: continue with dlcore train {again}", file=sys.stderr)
         return 128 + history.interrupted_by
+    return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindLr(Train):
+    """Train briefly at a rising rate, and suggest --lr. Give it the flags that train will get."""
+
+    steps: int = rates.STEPS
+    """Updates from the lowest rate to the highest."""
+
+
+def find_lr(arguments: list[str]) -> int:
+    """Suggest a learning rate."""
+    options = _settings("find-lr", FindLr, arguments)
+    steps = options.pop("steps", FindLr.steps)
+    print(rates.sweep(options, None, None, steps))
+    return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Write one self-contained page on a run, or on several, which it compares."""
+
+    runs: Annotated[tuple[Path, ...], tyro.conf.Positional, tyro.conf.arg(metavar="RUN [RUN ...]")]
+    """Runs' folders."""
+    data: str | None = None
+    """The runs' data, if it has moved."""
+    out: Path | None = None
+    """The page's file. If not set, report.html in the first run's folder."""
+
+
+def report(arguments: list[str]) -> int:
+    """Write a page of curves, mistakes and findings."""
+    flags = _parse("report", Report, arguments)
+    print(reporting.report(*flags.runs, data=flags.data, out=flags.out))
     return 0
 
 
@@ -175,5 +213,7 @@ COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "predict": predict,
     "evaluate": evaluate,
     "export": export,
+    "report": report,
+    "find-lr": find_lr,
     "doctor": doctor,
 }

@@ -44,8 +44,8 @@ def _multiplications(node: Node) -> int:
     return 0
 
 
-def traced_rows(model: Module, x: Tensor, graph: Graph) -> list[Row]:
-    """Call the model while `graph` is being traced, and note each layer as it returns."""
+def traced_rows(model: Module, x: Tensor, graph: Graph) -> tuple[Any, list[Row]]:
+    """Call the model while `graph` is being traced, and return its result and the layers' calls."""
     names = {id(layer): name for name, layer in model.named_modules().items()}
     rows: list[Row] = []
     starts: list[int] = []
@@ -59,8 +59,7 @@ def traced_rows(model: Module, x: Tensor, graph: Graph) -> list[Row]:
         return result
 
     with intercepted(model.named_modules().values(), note, lambda: starts.append(len(graph.nodes))):
-        model(x)
-    return rows
+        return model(x), rows
 
 
 @dataclass
@@ -135,13 +134,12 @@ def usual_shape(model: Module) -> Shape | None:
 
 def summarise(model: Module, shape: Shape | None, dtype: Any = FLOAT32) -> Summary:
     """`shape` includes the batch."""
-    rows: list[Row] = []
     if shape is None:
-        rows += [Row(name, layer) for name, layer in model.named_modules().items()]
+        rows = [Row(name, layer) for name, layer in model.named_modules().items()]
     else:
         tracer = Tracer()
         with context.inference(), context.using(tracer=tracer):
-            rows += traced_rows(model, tracer.argument(Spec(shape, dtype), None), tracer.graph)
+            _, rows = traced_rows(model, tracer.argument(Spec(shape, dtype), None), tracer.graph)
     _count_parameters(model, rows)
 
     def is_shown(row: Row) -> bool:

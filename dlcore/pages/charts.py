@@ -46,6 +46,8 @@ def chart(
     ax.set(**axes)
     if ax.get_xscale() == "linear":
         ax.locator_params("x", integer=True, min_n_ticks=1)
+    if ax.get_yscale() == "log":
+        ax.yaxis.set_major_formatter("{x:g}")
     ax.grid(alpha=0.3)
     ax.spines[["top", "right"]].set_visible(False)
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})

@@ -85,7 +85,7 @@ def train(
     callbacks: Sequence[Callback] = (),
 ) -> History:
     """Run what the options describe. `always_keep` gives the run a folder even without `out`."""
-    options = agreed_options(options, lambda given: _gather(given, model is None, always_keep))
+    options = agreed_options(options, lambda given: gathered(given, model is None, always_keep))
     with ExitStack() as stack:
         folder = None
         if job.rank == 0 and (always_keep or "out" in options):
@@ -93,7 +93,7 @@ def train(
             folder = stack.enter_context(claimed(options.get("out"), name, options["resume"]))
         run = Run(options, model, data, folder)
         try:
-            with _precision(run.settings):
+            with precision_of(run.settings):
                 return end_together(run.prepare().run([*callbacks, *built_in(run.settings)]))
         except MemoryError as error:
             reason = str(error)
@@ -104,7 +104,7 @@ def train(
         raise OutOfMemoryError(f"out of memory: {advice} ({reason})")
 
 
-def _gather(given: dict[str, Any], is_named: bool, always_keep: bool) -> dict[str, Any]:
+def gathered(given: dict[str, Any], is_named: bool, always_keep: bool) -> dict[str, Any]:
     """What was given, over the config file, over the settings of the run that is resumed."""
     options = checked(given)
     if "config" in options:
@@ -138,7 +138,7 @@ def _smaller_batch(settings: Settings) -> str:
 
 
 @contextmanager
-def _precision(settings: Settings) -> Iterator[None]:
+def precision_of(settings: Settings) -> Iterator[None]:
     backend = context.backend()
     before = backend.precision
     fastest = next(name for name in ("bf16", "fp16", "fp32") if name in backend.precisions)

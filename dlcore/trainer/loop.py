@@ -95,8 +95,8 @@ class Loop:
         earlier = progress.seconds
         try:
             self._train(plan)
-            line = {"epoch": self.epoch, "train_loss": float(self.stepper.loss_sum) / self.count}
-            line |= self._validate()
+            loss = float(self.stepper.loss_sum) / self.count
+            line = {"epoch": self.epoch, "train_loss": loss, **self._validate()}
             # Reading them stalls a GPU, and the next step's loss would show a fault anyway.
             is_wanted = job.most(bool(self.folder) or self.epoch == self.settings.epochs)
             weights = self._weights() if is_wanted else {}

@@ -21,7 +21,7 @@ from dlcore.data.scale import is_unit
 from dlcore.interop.extras import require
 from dlcore.interop.tracing import sample_spec
 from dlcore.trainer import adapt
-from dlcore.trainer.fitting import _precision
+from dlcore.trainer.fitting import precision_of
 from dlcore.trainer.inference import as_model
 from dlcore.trainer.modelfile import AnyPath
 from dlcore.trainer.settings import Settings
@@ -108,7 +108,7 @@ def _check(runtime: Any, content: bytes, forward: Forward, inputs: np.ndarray) -
         found = [y for x in batches for y in session.run(None, {session.get_inputs()[0].name: x})]
     except Exception as error:  # its errors share no other base
         raise InputError(f"cannot export the model: onnxruntime refuses it: {error}") from None
-    with context.inference(), _precision(Settings(precision="fp32")):
+    with context.inference(), precision_of(Settings(precision="fp32")):
         leaves: list[Any] = []
         map_leaves(leaves.append, list(map(compile(forward), batches)))
     expected = [leaf.numpy() for leaf in leaves if isinstance(leaf, Tensor)]

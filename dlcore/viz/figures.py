@@ -50,6 +50,14 @@ def filters(
 
     The default is the first such layer. Inputs other than three colours are averaged.
     """
+    name, tiles = filter_mosaic(model, layer, count)
+    return show(tiles, f"filters of layer {name}", ax)
+
+
+def filter_mosaic(
+    model: nn.Module, layer: Layer | None = None, count: int = 96
+) -> tuple[str, np.ndarray]:
+    """The layer's name, and the picture that `filters` shows."""
     check_counts(count=count)
     name, module = find_layer(model, _first_with_filters(model) if layer is None else layer)
     weight = getattr(module, "weight", None)
@@ -60,7 +68,7 @@ def filters(
     if tiles.ndim == 2:
         tiles = tiles.reshape(len(tiles), *_input_shape(model, tiles.shape[1]))
     tiles = tiles if tiles.shape[3] == 3 else tiles.mean(3, keepdims=True)
-    return show(mosaic(around_grey(tiles)), f"filters of layer {name}", ax)
+    return name, mosaic(around_grey(tiles))
 
 
 def feature_maps(
