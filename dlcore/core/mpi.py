@@ -13,21 +13,23 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from dlcore.core.errors import UsageError
 from dlcore.core.job import Job
 
-SPIN_SECONDS = 0.05  # then a rank that waits for a message sleeps between looks
+SPIN_SECONDS = 1.0  # then a waiting rank naps between looks, which slows a long message
 WATCH_SECONDS = 0.2
 GRACE_SECONDS = 2.0  # for rank 0 to report an error that all ranks have, so that it shows once
+IN_STEP = "all ranks must take the same steps, and call fit and evaluate together"
 
 
-def _wait(*requests: MPI.Request) -> None:
+def _wait(requests: Sequence[MPI.Request]) -> None:
     """MPI's own wait would hold a core for as long as rank 0 takes to write a checkpoint."""
     began = time.monotonic()
     while not MPI.Request.Testall(requests):
         if time.monotonic() - began < SPIN_SECONDS:
             os.sched_yield()
         else:
-            time.sleep(1e-3)
+            time.sleep(2e-4)
 
 
 class MpiJob(Job):
@@ -50,20 +52,26 @@ class MpiJob(Job):
 
     def _finish(self, request: MPI.Request) -> None:
         self.calls += 1
-        _wait(request)
+        _wait([request])
 
     def gather(self, value: Any) -> list[Any]:
         text = json.dumps(value, default=str).encode()  # mpi4py's own gather would unpickle
-        longest = self.most(len(text))
+        longest = self._most(len(text), purpose=1)
         texts = np.empty((self.size, longest), np.uint8)
         own = np.frombuffer(text.ljust(longest), np.uint8)
         self._finish(self.world.Iallgather(own, texts))
         return [json.loads(row.tobytes()) for row in texts]
 
     def most(self, number: int) -> int:
-        largest = np.array(number, np.int64)
+        return self._most(number, purpose=0)
+
+    def _most(self, number: int, purpose: int) -> int:
+        """MPI would pair this with whatever the others call, so ranks compare their purposes."""
+        largest = np.array([number, purpose, -purpose], np.int64)
         self._finish(self.world.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX))
-        return int(largest)
+        if largest[1] != -largest[2]:
+            raise UsageError(f"the ranks are at different points of the program: {IN_STEP}")
+        return int(largest[0])
 
     def broadcast(self, array: np.ndarray) -> np.ndarray:
         array = np.array(array, order="C")
@@ -87,19 +95,16 @@ class MpiJob(Job):
         farewell, is_leaving = self.world.Irecv(theirs, before), threading.Event()
 
         def watch() -> None:
-            while not is_leaving.wait(WATCH_SECONDS):
+            while not is_leaving.wait(WATCH_SECONDS) and not MPI.Is_finalized():
                 if farewell.Test() and theirs[0] < self.calls:
-                    self.fail(
-                        f"error: rank {before} has ended, and others still wait for it: all "
-                        "ranks must take the same steps, and call fit and evaluate together"
-                    )
+                    self.fail(f"error: rank {before} has ended while others wait for it: {IN_STEP}")
 
         def leave() -> None:
             is_leaving.set()
             watcher.join()
             if not MPI.Is_finalized():
                 calls = np.array([self.calls], np.int64)
-                _wait(farewell, self.world.Isend(calls, (self.rank + 1) % self.size))
+                _wait([farewell, self.world.Isend(calls, (self.rank + 1) % self.size)])
 
         watcher = threading.Thread(target=watch, name="dlcore-watch", daemon=True)
         watcher.start()
@@ -137,8 +142,7 @@ class MpiLink:
         return start
 
     def wait(self) -> None:
-        while not MPI.Request.Testall(self._requests):
-            os.sched_yield()  # a sleep would hold up the data
+        _wait(self._requests)
         for total, piece in self._copies:
             total[...] = piece
         self._requests, self._copies = [], []

@@ -13,7 +13,7 @@ import pytest
 
 from tests.trainer.helpers import ROOT
 
-PATIENCE_SECONDS = 120  # then mpiexec ends the job, and the test fails
+PATIENCE_SECONDS = 60  # then mpiexec ends the job, and the test fails
 
 
 def launch(ranks, *arguments):

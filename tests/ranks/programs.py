@@ -93,6 +93,7 @@ def mismatched(folder):
         _error(lambda: fit(lr=0.1 + LAST)),
         _error(lambda: fit(data=(bars(56, seed=int(LAST)), bars(21)))),
         _error(lambda: dl.optim.SGD([dl.zeros(1 + LAST)])),
+        _error(lambda: fit(callbacks=lambda history: LAST and evaluated(folder))),
     ]
 
 

@@ -46,11 +46,13 @@ def three(folder):
 
 
 def test_the_command_on_two_ranks_gives_one_process_s_mlp(tmp_path):
-    flags = ["--model", "mlp", "--epochs", 1, "--batch-size", 127, "--device", "cpu"]
-    done = launch(2, ROOT / "scripts/train.py", *flags, "--out", tmp_path)
+    """With SGD: under the recipe's AdamW, even one process's weights hang on every last bit."""
+    options = {"epochs": 1, "batch_size": 127, "optimizer": "sgd", "device": "cpu"}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    done = launch(2, ROOT / "scripts/train.py", "--model=mlp", *flags, "--out", tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("val_top1") == 1
-    alone = dl.fit("mlp", "mnist-sample", epochs=1, batch_size=127, device="cpu", verbose=False)
+    alone = dl.fit("mlp", "mnist-sample", verbose=False, **options)
     np.testing.assert_allclose(flat(dl.load(tmp_path)), flat(alone.model), rtol=0, atol=1e-4)
     (line,) = metrics(tmp_path)
     assert (line["ranks"], alone["ranks"]) == (2, [1])
@@ -86,7 +88,8 @@ def test_a_fault_on_one_rank_raises_on_all_and_spoils_no_weights(three):
 
 
 def test_ranks_that_differ_are_refused(three):
-    for messages in three["mismatched"]:
+    for *messages, out_of_step in three["mismatched"]:
+        assert "at different points of the program" in out_of_step
         for message, name in zip(messages, ["lr", "data", "shapes"], strict=True):
             assert f"ranks 0 and 2 differ in {name}" in message
 
