@@ -2,7 +2,8 @@
 
     python benchmarks/kill_and_resume.py [--kills 20] [flags for train.py]
 
-The run saves a checkpoint every 0.1 s, so that it resumes from many places within an epoch.
+The run saves a checkpoint every 20 ms, so that it resumes from many places within an epoch, and some
+kills come while it writes. Every fifth kill comes while it starts.
 """
 
 import argparse
@@ -12,10 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 TRAIN = [sys.executable, str(Path(__file__).parent.parent / "scripts/train.py")]
-RECIPE = ["--epochs", "40", "--shift", "0.1", "--rotate", "10", "--checkpoint-minutes", "0.0017"]
+RECIPE = ["--epochs", "20", "--shift", "0.1", "--rotate", "10", "--checkpoint-minutes", "0.0003"]
 
 
 def outcome(folder: Path) -> tuple[bytes, list[tuple[float, float]]]:
@@ -24,11 +26,20 @@ def outcome(folder: Path) -> tuple[bytes, list[tuple[float, float]]]:
     return (folder / "model.safetensors").read_bytes(), losses
 
 
-def kill_once(command: list[str], delay: float, from_launch: bool) -> str:
+def last_saved(folder: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return (folder / "checkpoint.safetensors").stat().st_mtime_ns
+    return None
+
+
+def kill_once(command: list[str], folder: Path, delay: float, from_launch: bool) -> str:
     """Returns where the run said that it took up again."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+    before = last_saved(folder)
+    with subprocess.Popen([*command, folder], stdout=subprocess.PIPE, text=True) as run:
         lines = ["resuming (killed while starting)"] if from_launch else run.stdout
         said = next(line for line in lines if line.startswith("resuming"))
+        while not from_launch and last_saved(folder) == before and run.poll() is None:
+            time.sleep(0.002)  # it is still compiling
         time.sleep(delay)
         if run.poll() is not None:
             sys.exit(f"the run ended by itself, with status {run.returncode}: give it more epochs")
@@ -49,7 +60,7 @@ def main() -> None:
         for kill in range(1, args.kills + 1):
             from_launch = kill % 5 == 0
             delay = random.uniform(0, 0.6 if from_launch else longest)
-            said = kill_once([*command, killed], delay, from_launch)
+            said = kill_once(command, killed, delay, from_launch)
             writing = ", killed while writing" if any(killed.glob(".*.draft")) else ""
             print(f"{kill:>2}: {said}{writing}", flush=True)
         subprocess.run([*command, killed], check=True, stdout=subprocess.DEVNULL)

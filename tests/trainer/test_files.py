@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 import dlcore as dl
 from dlcore import nn
 from dlcore.trainer import architecture, tensorfile
+from tests.layers.test_layers import LAYERS as CLASSIC_LAYERS
 from tests.trainer.helpers import bars, fit, small_model, weights
 
 
@@ -39,9 +40,12 @@ def test_every_built_in_layer_is_rebuilt(path):
         nn.Conv2d(4, np.int64(6), 2, (1, 2), (2, 1), 2, groups=2), nn.LocalResponseNorm(3, k=2),
         nn.Sequential(nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(2, 1, 1), nn.Tanh()),
         nn.AdaptiveAvgPool2d((2, 3)), nn.Flatten(), nn.Dropout(0.3), nn.Linear(36, 5),
-        nn.BatchNorm1d(5, affine=False), nn.Sigmoid(), nn.Linear(5, 3, bias=False),
+        nn.BatchNorm1d(5, affine=False), nn.Residual(nn.Sigmoid(), nn.Linear(5, 5)),
+        nn.Linear(5, 3, bias=False),
     )  # fmt: skip
-    assert {type(x).__name__ for x in model.named_modules().values()} == architecture.LAYERS.keys()
+    others = [build() for build, _ in CLASSIC_LAYERS.values()]  # which have a test like this one
+    tested = {type(x).__name__ for own in (model, *others) for x in own.named_modules().values()}
+    assert architecture.LAYERS.keys() - tested == {"MaxUnpool2d", "RBM"}  # no part of a Sequential
     fit(model, normalize=True)
     dl.save(model, path)
     loaded, images = dl.load(path), bars(5)[0]
