@@ -23,7 +23,12 @@ Work = Callable[[], Any]
 
 
 def dlcore_step(
-    model: nn.Module, images: Any, labels: Any, compiled: bool = True, lr: float = LR
+    model: nn.Module,
+    images: Any,
+    labels: Any,
+    compiled: bool = True,
+    lr: float = LR,
+    local: bool = False,
 ) -> Work:
     model = copy.deepcopy(model)
     optimizer = dl.optim.SGD(model.parameters(), lr, MOMENTUM)
@@ -31,7 +36,7 @@ def dlcore_step(
     def step(images: Any, labels: Any) -> dl.Tensor:
         with dl.training():
             loss = dl.losses.cross_entropy(model(images), labels)
-            optimizer.update(dl.grad(loss, optimizer.parameters))
+            optimizer.update(dl.grad(loss, optimizer.parameters, local=local))
         return loss
 
     run = dl.compile(step) if compiled else step

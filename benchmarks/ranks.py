@@ -1,17 +1,15 @@
 """Time training on one rank and on several, beside PyTorch's DistributedDataParallel on gloo.
 
-    python benchmarks/ranks.py              the VGG-style net and the MLP, on 1 and 2 ranks
-    python benchmarks/ranks.py vgg --ranks 4
+    mpiexec -n 2 python benchmarks/ranks.py          the VGG-style net and the MLP
+    mpiexec -n 4 python benchmarks/ranks.py alexnet
 
-Each rank has one thread, and all share one batch. It launches mpiexec itself, for each count of
-ranks in turn, and reports medians over the rounds. The first losses must agree everywhere.
+The ranks are on one machine, with one thread each, and their number divides the batch. Three ways
+take turns: "alone", where rank 0 takes the whole batch while the others sleep; "together"; and
+"apart", where all take their shares but exchange nothing: the most that the machine allows.
 """
 
 import argparse
-import json
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,87 +17,67 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from nets import NETS, Net
 from peers import Work, dlcore_step, torch_step
 
 import dlcore as dl
 from dlcore import ranks
+from dlcore.core.job import job
 
-SECONDS = 1.5  # of timing, for each library and net in a round
+TURN_SECONDS = 0.3
 CHECK_LR = 3e-4  # moves the loss enough to show a wrong gradient
 
 
-def mean_over_ranks(number: float) -> float:
-    return ranks.mean(dl.tensor(number)).item()
-
-
-def measure(work: Work) -> dict[str, object]:
-    """The first three losses, and then a step's median time."""
-    losses = [mean_over_ranks(work()) for _ in range(3)]
-    times: list[float] = []
-    while len(times) < 3 or mean_over_ranks(sum(times)) < SECONDS:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return {"losses": losses, "seconds": statistics.median(times)}
-
-
-def measure_fit(net: Net, step_seconds: float) -> dict[str, object]:
-    """A batch's time in the second epoch, which compiles nothing."""
-    count = net.batch * max(3, int(mean_over_ranks(SECONDS / 2 / step_seconds)))
-    images = np.random.default_rng(0).integers(0, 256, (count, *net.shape), np.uint8)
-    labels = np.arange(count) % net.classes
-    data = (images, labels), (images[: net.batch], labels[: net.batch])
-    options = {"batch_size": net.batch, "optimizer": "sgd", "lr": CHECK_LR, "verbose": False}
-    history = dl.fit(net.build(), data, epochs=2, **options)
-    return {"seconds": net.batch / history[-1]["images_per_second"]}
-
-
-def be_a_rank(names: list[str], meeting: str) -> None:
-    import torch
-
-    dl.set_device("cpu")
-    dl.set_threads(1)
+def make_works(net: Net, **options: float) -> dict[tuple[str, str], Work]:
+    dl.seed(0)
+    model, whole = net.build(), net.data()
+    shares = [ranks.share(array) for array in whole]
+    ours = partial(dlcore_step, model, **options)
+    theirs = partial(torch_step, model, channels_last=True, **options)
     ddp = partial(torch.nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
-    torch.distributed.init_process_group(
-        "gloo", meeting, world_size=ranks.size(), rank=ranks.rank()
-    )
-    found = {}
-    for name in names:
-        dl.seed(0)
-        model, net = NETS[name].build(), NETS[name]
-        batch = [ranks.share(array) for array in net.data()]
-        ours = measure(dlcore_step(model, *batch, lr=CHECK_LR))
-        wrap = ddp if ranks.size() > 1 else None
-        theirs = measure(torch_step(model, *batch, channels_last=True, lr=CHECK_LR, wrap=wrap))
-        fitted = measure_fit(net, ours["seconds"])
-        found[name] = {"dlcore step": ours, "dlcore fit": fitted, "PyTorch step": theirs}
-    torch.distributed.destroy_process_group()
-    if ranks.rank() == 0:
-        print(json.dumps(found))
+    return {
+        ("dlcore", "alone"): ours(*whole, local=True),
+        ("dlcore", "together"): ours(*shares),
+        ("dlcore", "apart"): ours(*shares, local=True),
+        ("PyTorch", "alone"): theirs(*whole),
+        ("PyTorch", "together"): theirs(*shares, wrap=ddp),
+    }
 
 
-def launch(count: int, names: list[str]) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        mpiexec, meeting = Path(sys.executable).with_name("mpiexec"), Path(folder, "gloo").as_uri()
-        command = [mpiexec, "-n", str(count), sys.executable, __file__, *names, "--meet", meeting]
-        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-        output = subprocess.check_output(command, env=loopback | dict(os.environ))
-    return json.loads(output.splitlines()[-1])
+def check(net: Net) -> None:
+    """The first loss must agree, and so must its fall over two updates."""
+    works = {who: work for who, work in make_works(net, lr=CHECK_LR).items() if "apart" not in who}
+    losses = np.mean(job.gather([[work() for _ in range(3)] for work in works.values()]), axis=0)
+    np.testing.assert_allclose(losses[:, 0], losses[0, 0], 1e-4)
+    np.testing.assert_allclose(losses[:, 0] - losses[:, 2], losses[0, 0] - losses[0, 2], 1e-2)
 
 
-def report(name: str, alone: list[dict], together: list[dict]) -> None:
-    first, _, third = alone[0]["dlcore step"]["losses"]
-    for who in alone[0]:
-        for run in (alone[0][who], together[0][who]):
-            if losses := run.get("losses"):
-                np.testing.assert_allclose(losses[0], first, 1e-4, err_msg=who)
-                np.testing.assert_allclose(losses[0] - losses[2], first - third, 1e-2, err_msg=who)
-        one, many = (np.array([run[who]["seconds"] for run in runs]) for runs in (alone, together))
-        gains = one / many
-        times = "".join(f"{np.median(seconds) * 1e3:10.4g}" for seconds in (one, many))
-        spread = f"({gains.min():.2f} to {gains.max():.2f})"
-        print(f"{name:<12}{who:<14}{times}{np.median(gains):8.2f}x {spread}")
+def turn(work: Work, steps: int, nap: float = 0.0) -> float:
+    """The slowest rank's mean time for a step. With a `nap`, all but rank 0 take that instead."""
+    job.most(0)  # all start at once
+    if nap and job.rank:
+        time.sleep(nap)
+        return max(job.gather(0.0))
+    start = time.perf_counter()
+    for _ in range(steps):
+        work()
+    return max(job.gather((time.perf_counter() - start) / steps))
+
+
+def race(works: dict[tuple[str, str], Work], rounds: int) -> list[str]:
+    guesses = {who: min(turn(work, 1) for _ in range(2)) for who, work in works.items()}
+    times: dict[tuple[str, str], list[float]] = {who: [] for who in works}
+    for _ in range(rounds):
+        for who, work in works.items():
+            steps = max(1, round(TURN_SECONDS / guesses[who]))
+            times[who].append(turn(work, steps, steps * guesses[who] * ("alone" in who)))
+    lines = []
+    for (library, way), seconds in times.items():
+        low, gain, high = np.percentile(np.divide(times[library, "alone"], seconds), [25, 50, 75])
+        versus = "" if way == "alone" else f"  {gain:.2f}x (quartiles {low:.2f} and {high:.2f})"
+        lines.append(f"{library:<9}{way:<9}{np.median(seconds) * 1e3:7.4g} ms{versus}")
+    return lines
 
 
 def main() -> None:
@@ -107,16 +85,24 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("nets", nargs="*", default=["vgg", "mlp"], help=f"of {', '.join(NETS)}")
-    parser.add_argument("--ranks", type=int, default=2, help="it must divide the batch")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--meet", help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    if args.meet:
-        return be_a_rank(args.nets, args.meet)
-    rounds = [[launch(n, args.nets) for n in (1, args.ranks)] for _ in range(args.rounds)]
-    print(f"{'ms for a batch':<26}{'1 rank':>10}{f'{args.ranks} ranks':>10}{'gain':>9}")
-    for name in args.nets:
-        report(name, *([run[name] for run in runs] for runs in zip(*rounds)))
+    if job.size == 1:
+        parser.error("launch it with mpiexec -n 2")
+
+    dl.set_device("cpu")
+    dl.set_threads(1)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        meeting = job.first(Path(folder, "gloo").as_uri())
+        torch.distributed.init_process_group("gloo", meeting, world_size=job.size, rank=job.rank)
+        for name in args.nets:
+            check(NETS[name])
+            for line in race(make_works(NETS[name]), args.rounds):
+                if job.rank == 0:
+                    print(f"{name:<12}{line}", flush=True)
+        torch.distributed.destroy_process_group()
+        job.most(0)  # the folder stays until all have done with it
 
 
 if __name__ == "__main__":
