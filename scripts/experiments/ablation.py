@@ -41,8 +41,10 @@ def alexnet(without: set[int], side: int, classes: int) -> nn.Module:
 
 
 def main(experiment: Experiment) -> Any:
-    data, side, errors = experiment.load(quick_images=768), experiment.size(SIDE, 67), []
-    for name, (without, published) in RUNS.items():
+    data, side, errors = experiment.load(), experiment.size(SIDE, 67), []
+    names = experiment.size(list(RUNS), ["whole", "without 3, 4, 6, 7"])
+    for name in names:
+        without, published = RUNS[name]
         dl.seed(0)
         model = alexnet(without, side, len(data.classes))
         experiment.fit(name, model, data, EPOCHS, image_size=side, **RECIPE)
@@ -55,8 +57,8 @@ def main(experiment: Experiment) -> Any:
     figure, axes = panels(3)
     titles = ("our top-1 error (%)", "our top-5 error (%)", "published top-5 error (%), ImageNet")
     for ax, title, column in zip(axes, titles, np.transpose(errors)):
-        ax.bar_label(ax.barh(list(RUNS), column), fmt="%.1f", padding=2)
-        ax.set(title=title, xlim=(0, 1.2 * column.max() + 1), ylim=(len(RUNS) - 0.5, -0.5))
+        ax.bar_label(ax.barh(names, column), fmt="%.1f", padding=2)
+        ax.set(title=title, xlim=(0, 1.2 * column.max() + 1), ylim=(len(names) - 0.5, -0.5))
     return figure
 
 

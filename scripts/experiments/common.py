@@ -53,7 +53,9 @@ class Experiment:
         self, name: str, model: nn.Module, data: dl.data.Dataset, epochs: int, **options: Any
     ) -> np.ndarray:
         """`dl.fit`, giving each epoch's error. A full run is kept, and goes on if it was cut."""
-        if not (self.quick or self.holdout):
+        if self.quick:
+            options["batch_size"] = 64  # or there are too few steps to learn in
+        elif not self.holdout:
             folder = "-".join(name.replace(",", "").split())
             options |= {"out": self.out / self.name / folder, "resume": True}
         defaults = {"seed": 0, "batch_size": 128, "verbose": sys.stdout.isatty()}

@@ -10,15 +10,15 @@ import dlcore as dl
 from dlcore import nn
 
 ADAM: dict[str, Any] = {"lr": 2e-3, "label_smoothing": 0.1, "batch_size": 256}
-SGD = ADAM | {"optimizer": "sgd", "lr": 0.3, "weight_decay": 0}
+SGD = ADAM | {"optimizer": "sgd", "lr": 0.2, "weight_decay": 0}
 # name: (units, dropout of inputs and of hidden units, epochs, recipe, published error)
 RUNS: dict[str, tuple[str, tuple[float, float], int, dict[str, Any], str]] = {
-    "plain": ("relu", (0, 0), 15, SGD, "1.60%"),
-    "dropout": ("sigmoid", (0.2, 0.3), 25, ADAM, "1.35%"),
-    "dropout, ReLU, max-norm": ("relu", (0.2, 0.3), 50, SGD | {"max_norm": 2}, "1.06%"),
-    "dropout after RBMs": ("rbm", (0.2, 0.3), 25, ADAM, "0.92%"),
+    "plain": ("relu", (0, 0), 12, SGD, "1.60%"),
+    "dropout": ("sigmoid", (0.2, 0.3), 15, ADAM, "1.35%"),
+    "dropout, ReLU, max-norm": ("relu", (0.2, 0.3), 40, SGD | {"max_norm": 2}, "1.06%"),
+    "dropout after RBMs": ("rbm", (0.2, 0.3), 15, ADAM, "0.92%"),
 }
-RBM_EPOCHS = 3
+RBM_EPOCHS = 2
 MISSING = np.arange(0, 0.91, 0.1)
 
 
