@@ -12,6 +12,7 @@ import numpy as np
 from dlcore import nn
 from dlcore.core.checks import check_counts
 from dlcore.core.errors import DivergedError
+from dlcore.data.batches import share_of
 from dlcore.pages import render
 from dlcore.pages.charts import Line, chart
 from dlcore.trainer.fitting import Run, gathered, precision_of, sorted_out
@@ -67,7 +68,7 @@ def _losses(stepper: Stepper, rates: list[float]) -> Iterator[float]:
     """The loss before an update at each rate, on full batches only."""
     accumulate, size = stepper.settings.accumulate, stepper.batch_size
     plans = (stepper.begin(epoch, 0)[: len(stepper.labels) // size] for epoch in itertools.count(1))
-    batches = itertools.chain.from_iterable(map(stepper.batches.over, plans))
+    batches = itertools.chain.from_iterable(map(stepper.batches.over, map(share_of, plans)))
     for rate in rates:
         total = 0.0
         for number, batch in enumerate(itertools.islice(batches, accumulate), 1):

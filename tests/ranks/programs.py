@@ -54,6 +54,10 @@ def fewer_images_than_ranks(folder):
     return _trained(data=(bars(5), bars(2)), batch_size=2)
 
 
+def swept(folder):
+    return {"losses": dl.find_lr(small_model(), task(), steps=10, batch_size=16).losses[:5]}
+
+
 def evaluated(folder):
     return dl.evaluate(small_model(), dl.data.load(task(100)).train, batch_size=7)
 

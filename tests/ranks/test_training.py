@@ -16,7 +16,7 @@ pytestmark = pytest.mark.mpi
 
 AS_ALONE = [
     *["augmented", "accumulated", "fewer_images_than_ranks", "evaluated"],
-    *["eager_steps", "compiled_steps"],
+    *["swept", "eager_steps", "compiled_steps"],
 ]
 OTHERS = [
     *["resumed", "interrupted", "called_off", "diverged", "mismatched", "batch_norm"],
