@@ -78,6 +78,7 @@ class Optimizer(Watched):
             raise InputError("a parameter is listed twice, and would be updated twice")
         self.numbers: dict[str, Number] = {}
         self.in_use = {"lr"}
+        self.lr_factors: dict[Tensor, float] = {}  # for parameters with another rate than `lr`
         self.slots: dict[str, list[Tensor]] = {}
         self.steps = stored(0, INT32)
         if scaling.is_needed() and not context.mode.tracer:
@@ -93,6 +94,9 @@ class Optimizer(Watched):
             zeros = [np.broadcast_to(np.zeros((), p.dtype), p.shape) for p in self.parameters]
             self.slots[name] = [stored(array, array.dtype) for array in zeros]
         return self.slots[name]
+
+    def rate(self, parameter: Tensor) -> Any:
+        return self.lr * self.lr_factors[parameter] if parameter in self.lr_factors else self.lr
 
     def state(self) -> dict[str, Tensor]:
         """The tensors that a checkpoint needs."""

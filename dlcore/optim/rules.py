@@ -65,7 +65,7 @@ class SGD(Rule):
                 faster = self.momentum * velocity + (undamped * grad if self.dampening else grad)
                 yield velocity, faster
                 grad = grad + self.momentum * faster if self.nesterov else faster
-            yield weight, self.limited(weight - self.lr * grad)
+            yield weight, self.limited(weight - self.rate(weight) * grad)
 
 
 class Momentum(Rule):
@@ -93,7 +93,7 @@ class Momentum(Rule):
         for weight, grad, velocity in zip(self.parameters, grads, self.slot("velocity")):
             if "weight_decay" in self.in_use:
                 grad = grad + self.weight_decay * weight
-            faster = self.momentum * velocity - self.lr * grad
+            faster = self.momentum * velocity - self.rate(weight) * grad
             yield velocity, faster
             yield weight, self.limited(weight + faster)
 
@@ -135,7 +135,8 @@ class Adam(Rule):
 
     def updates(self, grads: Sequence[Tensor]) -> Updates:
         count = (self.steps + 1).astype(self.parameters[0].dtype)
-        step = self.lr / (1 - self.beta1**count)
+        filled = 1 - self.beta1**count
+        usual_step = self.lr / filled
         unbias = 1 / sqrt(1 - self.beta2**count)
         rate1, rate2 = 1 - self.beta1, 1 - self.beta2
         states = zip(self.parameters, grads, self.slot("mean"), self.slot("square"))
@@ -147,6 +148,7 @@ class Adam(Rule):
             new_square = square + rate2 * (grad * grad - square)
             yield mean, new_mean
             yield square, new_square
+            step = self.rate(weight) / filled if weight in self.lr_factors else usual_step
             moved = start - step * new_mean / (sqrt(new_square) * unbias + self.eps)
             yield weight, self.limited(moved)
 
@@ -167,4 +169,4 @@ class AdamW(Adam):
         super().__init__(parameters, lr, betas, eps, weight_decay, max_norm=max_norm)
 
     def decayed(self, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return weight - weight * self.lr * self.weight_decay, grad
+        return weight - weight * self.rate(weight) * self.weight_decay, grad

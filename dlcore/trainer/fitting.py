@@ -294,6 +294,7 @@ class Run:
         batch = f"batch {settings.batch_size}{times}"
         changes = [name if x is True else f"{name} {x:g}" for name, x in settings.in_use().items()]
         rate = f"{settings.optimizer}, {settings.schedule} lr {settings.lr:g}"
+        rate += f" (x {settings.head_lr_factor:g} for the head)" * (settings.head_lr_factor != 1)
         say("recipe", ", ".join([rate, batch, *changes, f"seed {settings.seed}"]))
         if self.folder:
             say("folder", str(self.folder.path))

@@ -29,9 +29,9 @@ RECIPES: dict[str, dict[str, Any]] = {
     "zfnet": LARGE,
     "resnet18": {**LARGE, "lr": 2e-3, "batch_size": 32},
 }
-# Trained weights need a lower rate and fewer epochs. A head alone can take a high rate.
-FINE_TUNING = {"lr": 3e-4, "epochs": 5, "batch_size": 32, "weight_decay": 0.05}
-FROZEN = {**FINE_TUNING, "lr": 1e-2}
+# A rate high enough for a new head would damage the trained body.
+FROZEN = {"lr": 0.02, "weight_decay": 0.05, "batch_size": 32, "epochs": 5}
+FINE_TUNING = {**FROZEN, "lr": 2e-4, "head_lr_factor": 100.0}
 PHOTOS: dict[str, Any] = {"crop": 0.6, "flip": True}
 # In ten epochs AlexNet is far from overfitting, so harder crops only slow it down.
 OWN_PHOTOS = {"alexnet": {**PHOTOS, "crop": 0.8}}
@@ -54,6 +54,8 @@ def settings_for(
     usual = recipe.get("optimizer", Settings.optimizer)
     if options.get("optimizer", usual) != usual:
         recipe |= OTHER_OPTIMIZER[options["optimizer"]]
+        if "head_lr_factor" in recipe:  # those rates suit the head
+            recipe |= {"lr": recipe["lr"] / 10, "head_lr_factor": 10.0}
     unchanged = {} if options.get("augment", True) else vars(Augmentation())
     return Settings(**recipe | options | unchanged)
 

@@ -52,6 +52,8 @@ class Basics:
     """SGD uses Nesterov's momentum."""
     lr: float = 3e-3
     """The highest learning rate."""
+    head_lr_factor: float = 1.0
+    """The last layer's rate is this many times lr."""
     momentum: float = 0.9
     """SGD's momentum, or Adam's first beta."""
     weight_decay: float = 0.01

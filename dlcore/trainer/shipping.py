@@ -20,7 +20,7 @@ from dlcore.data.augment import Preprocessing
 from dlcore.data.scale import is_unit
 from dlcore.interop.extras import require
 from dlcore.interop.tracing import sample_spec
-from dlcore.trainer import adapt
+from dlcore.trainer.adapt import preprocessing_of
 from dlcore.trainer.fitting import precision_of
 from dlcore.trainer.inference import as_model
 from dlcore.trainer.modelfile import AnyPath
@@ -68,7 +68,7 @@ def export(model: nn.Module | AnyPath, path: AnyPath, *, example: Any = None) ->
 
 def _input_of(model: nn.Module, example: Any) -> tuple[Spec, Preprocessing | None]:
     """One sample of the file's input and, if that is an image, how to prepare it."""
-    sample, wanted = sample_spec(model, example), adapt.preprocessing_of(model)
+    sample, wanted = sample_spec(model, example), preprocessing_of(model)
     if example is not None and (len(sample.shape) != 3 or sample.dtype != UINT8):
         return sample, None
     height, width, channels = sample.shape

@@ -43,6 +43,9 @@ class Stepper:
         self.labels = stored(labels, INT32)
         trained = head_parameters(model, wanted) if settings.freeze else model.parameters()
         self.optimizer = make_optimizer(trained, settings)
+        if settings.head_lr_factor != 1:
+            head = head_parameters(model, wanted)
+            self.optimizer.lr_factors = dict.fromkeys(head, settings.head_lr_factor)
         # Every image weighs the same, so the short last batch takes a shorter step.
         self.weight = 1 / min(settings.batch_size * settings.accumulate, len(pixels))
         self.epoch_key = stored(0, UINT32)

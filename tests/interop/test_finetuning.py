@@ -146,3 +146,19 @@ def test_weights_that_do_not_fit_change_nothing(tmp_path):
         with pytest.raises(dl.InputError, match=words):
             dl.interop.load_pytorch(model, source)
     assert not changed(before, model)
+
+
+@pytest.mark.parametrize("rule", [dl.optim.SGD, dl.optim.Momentum, dl.optim.AdamW])
+def test_a_factor_acts_as_that_parameters_own_rate(rule):
+    def moved(lr, factor=None):
+        weights = [dl.tensor(normal(3)), dl.tensor(normal(3))]
+        opt = rule(weights, lr, weight_decay=0.1)
+        with dl.training():
+            opt.lr = 0
+            opt.update([normal(3, 1)] * 2)  # compiles before the factor is set
+            opt.lr = lr
+            opt.lr_factors.update({weights[1]: factor} if factor else {})
+            opt.update([normal(3, 2)] * 2)
+        return [weight.numpy() for weight in weights]
+
+    np.testing.assert_allclose(moved(0.125, 4), [moved(0.125)[0], moved(0.5)[1]], rtol=1e-6)
