@@ -21,7 +21,7 @@ LARGE = {
 RECIPES: dict[str, dict[str, Any]] = {
     "mlp": DIGITS,
     "lenet5": {**DIGITS, "lr": 0.015},
-    "lenet5-1998": {**DIGITS, "optimizer": "sgd", "lr": 0.15, "weight_decay": 2e-4},
+    "lenet5-1998": DIGITS,
     "lenet-caffe": DIGITS,
     "ciresan": {**DIGITS, "lr": 0.003, "elastic": 36.0, "rotate": 15.0, "zoom": 0.15},
     "alexnet": {**LARGE, "batch_size": 32},
