@@ -11,7 +11,7 @@ from dlcore import nn
 
 SIZES = (784, 300, 100, 100, 100)
 EPOCHS = 5  # of each RBM, and of fine-tuning
-RECIPE: dict[str, Any] = {"lr": 0.01, "batch_size": 64, "label_smoothing": 0.1}
+RECIPE: dict[str, Any] = {"lr": 0.005, "batch_size": 64, "label_smoothing": 0.1}
 
 
 def classifier(machines: list[nn.RBM], dropout: float, classes: int) -> nn.Module:
