@@ -8,8 +8,8 @@ from dlcore.core.tensor import Tensor
 from dlcore.data.augment import Augmentation
 from dlcore.trainer.settings import Settings
 
-# SGD needs a rate of 0.2 or more to do as well, and then a short run or a small batch can kill
-# every ReLU.
+# On the LeNets, SGD needs a rate of 0.2 or more to do as well, and then a short run or a small batch
+# can kill every ReLU.
 DIGITS = {"lr": 0.01, "weight_decay": 0.1, "batch_size": 128, "label_smoothing": 0.1}
 LARGE = {
     "lr": 3e-4,
@@ -19,7 +19,8 @@ LARGE = {
     "precision": "fastest",
 }
 RECIPES: dict[str, dict[str, Any]] = {
-    "mlp": DIGITS,
+    # As accurate as AdamW here, and it amplifies rounding less, so ranks and devices agree better.
+    "mlp": {**DIGITS, "optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4},
     "lenet5": {**DIGITS, "lr": 0.015},
     "lenet5-1998": DIGITS,
     "lenet-caffe": DIGITS,

@@ -46,8 +46,7 @@ def three(folder):
 
 
 def test_the_command_on_two_ranks_gives_one_process_s_mlp(tmp_path):
-    """With SGD: under the recipe's AdamW, even one process's weights hang on every last bit."""
-    options = {"epochs": 1, "batch_size": 127, "optimizer": "sgd", "device": "cpu"}
+    options = {"epochs": 1, "batch_size": 127, "device": "cpu"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     done = launch(2, ROOT / "scripts/train.py", "--model=mlp", *flags, "--out", tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
