@@ -1,6 +1,6 @@
 """Compile the kernels that the models use for four generations of card. It needs no GPU.
 
-    python benchmarks/kernel_report.py                 a share that takes three minutes of one core
+    python benchmarks/kernel_report.py                 a share of the cards and precisions
     python benchmarks/kernel_report.py --all           every model, card, precision and tile
     python benchmarks/kernel_report.py alexnet --arch 90 --precision bf16 --each
 
@@ -39,7 +39,8 @@ CARDS = {
     120: Card("RTX 5090", 120, multiprocessors=170, shared_bytes=99 << 10),
 }
 BATCH = 128
-ALEXNETS_KIN = ("alexnet-2012", "zfnet")  # slow to compile, so by default each gets two cards
+# Slow to compile, so by default these get only one card in so many.
+THINNED = {"alexnet-2012": 2, "zfnet": 2, "resnet18": 4}
 compile_for = cache(nvrtc.compile_for)
 
 
@@ -154,12 +155,12 @@ def chosen(args: argparse.Namespace) -> Iterator[tuple[str, Card, str]]:
     """By default, precisions take turns, so that each card meets each of its own in some model."""
     cards = [CARDS[args.arch]] if args.arch else list(CARDS.values())
     for number, name in enumerate(args.models or dl.models.CATALOGUE):
-        is_thinned = name in ALEXNETS_KIN and not (args.all or args.models or args.arch)
+        gap = 1 if args.all or args.models or args.arch else THINNED.get(name, 1)
         for turn, card in enumerate(cards, number):
             own = card.precisions
             usual = own if args.all else [own[turn % len(own)]]
             for precision in [args.precision] if args.precision else usual:
-                if precision in own and not (is_thinned and turn % 2 == 0):
+                if precision in own and (turn + 1) % gap == 0:
                     yield name, card, precision
 
 
