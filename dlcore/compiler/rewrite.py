@@ -67,7 +67,10 @@ def sum_before_unpool(node: Node, links: Links) -> list[Node] | None:
     if not is_sum or node.outputs[0].spec.shape[1:3] != (1, 1):
         return None
     unpool = links.made_by(node.inputs[0], Unpool)
-    return [Node(node.op, unpool.inputs[:1], node.outputs)] if unpool else None
+    # Padding can pool one row into two, and a sum leaves out an axis of length 1.
+    if not unpool or node.op.infer(unpool.inputs[0].spec) != node.outputs[0].spec:
+        return None
+    return [Node(node.op, unpool.inputs[:1], node.outputs)]
 
 
 def _pool_first(pool: Node, after: Node) -> list[Node]:

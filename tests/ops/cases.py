@@ -215,6 +215,7 @@ PRODUCTS = [
     conv("wide-five", (2, 7, 9, 32), (5, 5), 48, padding=2),
     conv("large-kernel", (2, 27, 31, 3), (11, 11), 18, stride=4, padding=2),
     conv("relu-pool", (19, 12, 14, 1), (5, 5), 6, lambda y: dl.max_pool2d(dl.relu(y), 2)),
+    conv("pool-widens", (3, 7, 3, 2), (3, 3), 5, lambda y: dl.max_pool2d(y, 2, 1, 1)),
     conv("relu-pool-overlap", IMAGES, (3, 3), 17, lambda y: dl.max_pool2d(dl.relu(y), 3, 2)),
 ]
 
