@@ -9,6 +9,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.backends.cpu import jit
 
 PROGRAM = """
 import dlcore as dl
@@ -72,6 +73,20 @@ def test_the_bits_do_not_depend_on_threads_or_cores(monkeypatch):
     monkeypatch.setattr("dlcore.backends.cpu.plan.available_cores", lambda: 48)
     dl.core.context.device.chosen = type(dl.core.context.backend())()
     assert trained_weights(2) == expected
+
+
+def test_slices_that_differ_only_in_their_start_share_their_code():
+    dl.set_device("cpu")
+    rows = np.arange(60, dtype=np.float32).reshape(20, 3)
+    x, counts = dl.tensor(rows), set()
+    for start in range(0, 20, 4):
+        with dl.recording():
+            batch = x[start : start + 4]
+            grad = dl.grad(batch.sum(), x)
+        assert batch.tolist() == rows[start : start + 4].tolist()
+        assert np.flatnonzero(grad.numpy()[:, 0]).tolist() == list(range(start, start + 4))
+        counts.add(len(jit._loaded))
+    assert len(counts) == 1
 
 
 def test_denormals_are_flushed_only_inside_kernels():

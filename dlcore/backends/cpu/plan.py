@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -110,6 +112,16 @@ class Plan(Code):
         yield
         inside = self.stages[first:]
         self.stages[first:] = [(f, n, i) for i in range(groups * count) for f, n, _ in inside]
+
+    @contextmanager
+    def moving(self, view: View, elements: int) -> Iterator[View]:
+        """`view.moved(elements)` for the stages inside, which get the distance as their `round`.
+
+        Kernels that differ in nothing else then share their code.
+        """
+        first = len(self.stages)
+        yield replace(view, base=lambda: cast(str, view.moved(self.round).base))
+        self.stages[first:] = [(f, tasks, elements) for f, tasks, _ in self.stages[first:]]
 
     def wanted_tasks(self, cycles: float) -> int:
         """How many tasks to make of this much work. Never use it to split a sum: cores differ."""

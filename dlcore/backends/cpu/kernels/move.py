@@ -1,7 +1,6 @@
 """Kernels that only move elements, and the copy with which others pack their operands."""
 
 import math
-from collections.abc import Sequence
 
 from dlcore.backends.cpu.builder import INDEX, Index, Val, View, maximum, minimum, unravel
 from dlcore.backends.cpu.kernels.output import Output
@@ -94,14 +93,13 @@ def _copy_stage(k: Plan, target: View, source: View) -> None:
             target[(*index, column)].store(source[(*index, column)].load())
 
 
-def _within(whole: View, op: Slice | Transpose, shape: Sequence[int]) -> View:
-    offset, strides = op.layout(whole.shape)
-    return whole.moved(offset).strided(shape, strides)
-
-
 def gather(k: Plan, op: Slice | Transpose) -> None:
+    """The offset is not in the code, so a loop over `x[i : i + n]` compiles once."""
     k.name = "copy"
-    _copy_stage(k, k.outputs[0], _within(k.inputs[0], op, k.outputs[0].shape))
+    (whole,), (result,) = k.inputs, k.outputs
+    offset, strides = op.layout(whole.shape)
+    with k.moving(whole, offset) as source:
+        _copy_stage(k, result, source.strided(result.shape, strides))
 
 
 def place(k: Plan, op: Place) -> None:
@@ -113,7 +111,9 @@ def place(k: Plan, op: Place) -> None:
             for start, length in k.block(block, total, size):
                 zero(k, result.moved(start), length)
     for where, part in zip(op.slices, k.inputs):
-        _copy_stage(k, _within(result, where, part.shape), part)
+        offset, strides = where.layout(op.shape)
+        with k.moving(result, offset) as target:
+            _copy_stage(k, target.strided(part.shape, strides), part)
 
 
 def clamped(index: Index, length: int) -> Index:
