@@ -3,7 +3,7 @@
 from typing import Any
 
 from dlcore.core import context, faults
-from dlcore.core.autograd import with_gradient
+from dlcore.core.autograd import with_gradient, without_gradient
 from dlcore.core.checks import check_numbers
 from dlcore.core.composite import composite
 from dlcore.core.errors import InputError
@@ -11,6 +11,8 @@ from dlcore.core.spec import INT32
 from dlcore.core.tensor import Tensor, as_tensor
 from dlcore.ops.matmul import as_floats
 from dlcore.ops.pointwise import Operand, arange, exp, log, where
+
+FIXED_WEIGHT = "cross_entropy's class weights have no gradient: pass weight.detach()"
 
 
 def _reduced(losses: Tensor, reduction: str, count: Any) -> Tensor:
@@ -23,9 +25,14 @@ def _reduced(losses: Tensor, reduction: str, count: Any) -> Tensor:
 
 def _check_classification(logits: Tensor, labels: Tensor, weight: Tensor | None) -> None:
     if logits.ndim < 1 or labels.shape != logits.shape[:-1]:
+        fix = "labels are class numbers, not one-hot rows"
+        if logits.ndim > 2 and labels.shape == (logits.shape[0], *logits.shape[2:]):
+            fix = "classes go on the last axis, so transpose the logits"
+        elif labels.shape == (*logits.shape[:-1], 1):
+            fix = "drop the labels' last axis, as in labels[..., 0]"
         raise InputError(
             "cross_entropy takes logits (batch, classes) and labels (batch,), but got "
-            f"{logits.shape} and {labels.shape}: labels are class numbers, not one-hot rows"
+            f"{logits.shape} and {labels.shape}: {fix}"
         )
     if labels.dtype.kind not in "iu":
         raise InputError(f"labels must be integers, not {labels.dtype}: use .astype('int32')")
@@ -54,7 +61,7 @@ def cross_entropy(
     (logits,), labels = as_floats("cross_entropy", logits), as_tensor(labels)
     weight = None if weight is None else as_tensor(weight).astype(logits.dtype)
     _check_classification(logits, labels, weight)
-    given = [] if weight is None else [weight]
+    given = [] if weight is None else [without_gradient(weight, [weight], FIXED_WEIGHT)]
     return _cross_entropy(logits, labels, *given, smoothing=label_smoothing, reduction=reduction)
 
 
@@ -85,9 +92,11 @@ def _cross_entropy(
 
     def gradients(grad: Tensor) -> list[Tensor]:
         mass = 1 if weight is None else target.sum(-1, keepdims=True)
-        return [(powers / total * mass - target) * grad[..., None]]
+        # The weight is its own placeholder, which only leads `dl.grad` on to the refusal.
+        return [(powers / total * mass - target) * grad[..., None], *given]
 
-    return _reduced(with_gradient(losses, [logits], gradients), reduction, count)
+    given = [] if weight is None else [weight]
+    return _reduced(with_gradient(losses, [logits, *given], gradients), reduction, count)
 
 
 def mse(predictions: Operand, targets: Operand, *, reduction: str = "mean") -> Tensor:

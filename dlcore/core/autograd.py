@@ -26,7 +26,21 @@ class Custom(Op):
         self, indices: Shape, grad: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> Iterable[Tensor | None]:
         given = self.rule(grad)
-        return [given[index] for index in indices]
+        if not isinstance(given, list | tuple) or len(given) != len(inputs):
+            raise InputError(
+                f"with_gradient's rule must return a list of {len(inputs)}, one for each input"
+            )
+        return [_checked_gradient(given[index], inputs[index]) for index in indices]
+
+
+def _checked_gradient(part: Tensor | None, of: Tensor) -> Tensor | None:
+    if part is None or (isinstance(part, Tensor) and part.shape == of.shape):
+        return part
+    found = part.spec if isinstance(part, Tensor) else type(part).__name__
+    raise InputError(
+        f"with_gradient's rule gave {found} as the gradient of {of.spec}: return a Tensor of the "
+        "input's shape, summed over any axes along which the input was broadcast"
+    )
 
 
 def with_gradient(result: Tensor, inputs: Sequence[Tensor], rule: Rule) -> Tensor:
@@ -34,6 +48,8 @@ def with_gradient(result: Tensor, inputs: Sequence[Tensor], rule: Rule) -> Tenso
 
     For formulas whose derivative simplifies, such as batch norm and cross-entropy.
     """
+    if isinstance(inputs, Tensor):
+        raise InputError("with_gradient takes a list of inputs, as in with_gradient(y, [x], rule)")
     result = result.detach()
     record(Custom(rule), inputs, [result])
     return result

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.core import context
-from dlcore.core.errors import InputError
+from dlcore.core.errors import InputError, UsageError
 from dlcore.core.spec import BOOL, FLOAT32, FLOAT64, INT32, UINT8, UINT16, UINT32, Array, check_size
 
 DTYPES = (FLOAT32, INT32, UINT8, BOOL, UINT16, UINT32)
@@ -21,12 +21,23 @@ def is_array(value: object) -> bool:
     return hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
 
 
+def _holds_float_tensors(values: Any) -> bool:
+    if isinstance(values, list | tuple):
+        return any(map(_holds_float_tensors, values))
+    return hasattr(type(values), "pinned") and values.dtype.kind == "f"
+
+
 def native(values: Any) -> Array:
     """A NumPy or CuPy array as it is, and anything else as a NumPy array."""
     if type(values) is np.ndarray:
         return values
     if hasattr(type(values), "__cuda_array_interface__") and isinstance(values.dtype, np.dtype):
         return values
+    if context.mode.tape is not None and _holds_float_tensors(values):
+        raise UsageError(
+            "no gradient flows through a list of tensors: join them with dl.stack, "
+            "or pass their .numpy() if none is needed"
+        )
     if np.ma.is_masked(values):
         raise InputError("a tensor cannot have masked values: choose theirs with .filled()")
     try:

@@ -174,6 +174,9 @@ class Tensor:
 
     __copy__ = __deepcopy__
 
+    def __reduce__(self) -> Any:
+        raise UsageError("tensors cannot be pickled: use x.numpy(), or dl.save for a model")
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a tensor with no axes has no length")

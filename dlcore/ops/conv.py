@@ -104,13 +104,14 @@ class ConvWeightGrad(Op):
 def conv_window(size: Size, stride: Size, padding: Size | str, dilation: Size) -> Window:
     sizes, strides = pair("kernel_size", size), pair("stride", stride)
     dilations = pair("dilation", dilation)
-    if padding == "same":
+    name = padding if isinstance(padding, str) else None
+    if name == "same":
         if strides != (1, 1):
             raise InputError('padding="same" needs a stride of 1: give the padding as a number')
         down, across = (span - 1 for span in Window(sizes, dilation=dilations).span)
         before, after = (down // 2, across // 2), (down - down // 2, across - across // 2)
     else:
-        before = after = pair("padding", 0 if padding == "valid" else padding, least=0)
+        before = after = pair("padding", 0 if name == "valid" else padding, least=0)
     return Window(sizes, strides, before, after, dilations)
 
 

@@ -214,6 +214,8 @@ def broadcast_to(x: Operand, shape: Sequence[int]) -> Tensor:
 
 @register
 def full(shape: int | Sequence[int], value: float, dtype: Any = FLOAT32) -> Tensor:
+    if type(dtype) is int:
+        raise InputError(f"{dtype} is no dtype: give the shape as one argument, as in (2, 3)")
     dtype, fill = checked_dtype(dtype), _operand(value)
     fill = fill.astype(dtype) if isinstance(fill, Tensor) else constant(fill, dtype)
     return apply(Broadcast(as_shape(shape)), fill)
@@ -245,6 +247,8 @@ def minimum(a: Operand, b: Operand) -> Tensor:
 
 def clip(x: Operand, low: Operand, high: Operand) -> Tensor:
     """`x` limited to [low, high]. At the limits themselves the gradient still reaches `x`."""
+    if low is None or high is None:
+        raise InputError("clip needs both limits: for one, use dl.maximum or dl.minimum")
     x = as_tensor(x)
     raised = where(x < low, low, x)
     return where(raised > high, high, raised)

@@ -13,7 +13,7 @@ import numpy as np
 
 from dlcore.core import context
 from dlcore.core.checks import check_counts
-from dlcore.core.errors import TraceError
+from dlcore.core.errors import InputError, TraceError
 from dlcore.core.job import job
 from dlcore.core.spec import UINT32, as_shape
 from dlcore.core.tensor import Tensor, apply, stored
@@ -61,9 +61,22 @@ def fold(key: Operand, number: Operand) -> Tensor:
     return pointwise("hash", *words)
 
 
+def _key_and_rank(key: Tensor | None) -> tuple[Tensor, int]:
+    if key is None:
+        return generator.next_key(), job.rank
+    # PyTorch's `rand(2, 3)` would otherwise give two numbers, and the same ones on every call.
+    if not isinstance(key, Tensor) or key.dtype.kind not in "iu":
+        found = key.spec if isinstance(key, Tensor) else repr(key)
+        raise InputError(
+            f"a random key is a tensor of integers, but got {found}: "
+            "give the shape as one argument, as in dl.rand((2, 3))"
+        )
+    return key, 0
+
+
 def rand(shape: int | Sequence[int], key: Tensor | None = None) -> Tensor:
     """Uniform float32 in [0, 1). With a `key`, which broadcasts, it is a pure function of it."""
-    return rand_share(shape, generator.next_key()) if key is None else rand_share(shape, key, 0)
+    return rand_share(shape, *_key_and_rank(key))
 
 
 def rand_share(shape: int | Sequence[int], key: Tensor, rank: int = job.rank) -> Tensor:
@@ -76,6 +89,6 @@ def rand_share(shape: int | Sequence[int], key: Tensor, rank: int = job.rank) ->
 
 def randn(shape: int | Sequence[int], key: Tensor | None = None) -> Tensor:
     """Standard normal float32, by the Box-Muller transform."""
-    key, rank = (generator.next_key(), job.rank) if key is None else (key, 0)
+    key, rank = _key_and_rank(key)
     radius = sqrt(-2 * log(1 - rand_share(shape, fold(key, 0), rank)))
     return radius * cos(2 * math.pi * rand_share(shape, fold(key, 1), rank))

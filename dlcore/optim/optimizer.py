@@ -71,7 +71,8 @@ class Optimizer(Watched):
     weight_decay = Setting()
 
     def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
-        self.parameters = [] if isinstance(parameters, Tensor) else list(parameters)
+        is_listed = isinstance(parameters, Iterable) and not isinstance(parameters, Tensor)
+        self.parameters = list(parameters) if is_listed else []
         if not self.parameters or not all(isinstance(p, Tensor) for p in self.parameters):
             raise InputError("an optimizer takes a list of Tensors, such as model.parameters()")
         if len(set(map(id, self.parameters))) < len(self.parameters):

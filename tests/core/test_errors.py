@@ -1,5 +1,7 @@
 """Bad input to each public function gives one of dlcore's errors, which names the cause."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -62,7 +64,13 @@ x[x > 0]                                        | dl.where
 x[[0, 1], [0, 1]]                               | one array of row numbers
 x.sum()[[0]]                                    | no rows
 dl.zeros((2, -1))                               | needs an element
-dl.zeros(2, 3)                                  | cannot be 3
+dl.zeros(2, 3)                                  | shape as one argument
+dl.rand(2, 3)                                   | shape as one argument
+dl.randn(2, 3)                                  | shape as one argument
+dl.rand(2, x.sum())                             | tensor of integers
+dl.clip(x, 0, None)                             | dl.maximum
+pickle.dumps(nn.Linear(2, 3))                   | dl.save
+dl.with_gradient(x, x, lambda g: [g])           | list of inputs
 dl.ones((2.5,))                                 | whole numbers
 dl.full(2, 2**31, int)                          | does not fit
 dl.full(2, "a")                                 | real numbers
@@ -89,6 +97,7 @@ nn.Conv2d(3, 4, 0)                              | kernel_size must be
 nn.Conv2d(3, 4, 3, groups=2)                    | must divide
 nn.Conv2d(3, 4, 3, 2, "same")                   | stride of 1
 nn.Conv2d(3, 4, 3, padding="full")              | padding must be
+nn.Conv2d(3, 4, 3, padding=np.ones(2, int))     | padding must be
 nn.Linear(3.0, 4)                               | in_features must be
 nn.Linear(4, 2)(x)                              | takes 4 features
 nn.MaxPool2d(2, padding=2)                      | at most half
@@ -107,6 +116,8 @@ nn.Sequential(nn.ReLU)                          | nn.ReLU()
 nn.Sequential([nn.ReLU()])                      | takes layers
 nn.Module()(x)                                  | needs a forward
 cross_entropy(x, x)                             | not one-hot
+cross_entropy(x, [[0], [1]])                    | labels[..., 0]
+cross_entropy(images, dl.ones((2, 7, 3), int))  | transpose the logits
 cross_entropy(x, [0.0, 1.0])                    | must be integers
 cross_entropy(x, [0, 1], [1, 2])                | each of 3 classes
 cross_entropy(x, [0, 1], label_smoothing=2)     | from 0 to 1
@@ -123,6 +134,7 @@ optim.Adam([x], betas=0.9)                      | two numbers
 optim.AdamW([x], betas=(0.9, 1))                | beta2 must be
 optim.SGD([x]).update([x])                      | dl.training()
 dl.training()(optim.SGD([x]).update)([x.T])     | one gradient for each
+optim.SGD(nn.Linear(2, 3))                      | model.parameters()
 optim.clip_grad_norm([x], 0)                    | above 0
 optim.clip_grad_value([x], -1)                  | above 0
 optim.one_cycle(0.1, 0)                         | total_steps must be
@@ -138,7 +150,7 @@ ROWS = [[part.strip() for part in line.split(" | ")] for line in TABLE.strip().s
 def test_bad_input(call, message):
     dl.set_device("numpy")
     names = {"np": np, "nn": nn, "optim": optim, "cross_entropy": cross_entropy, "mse": mse}
-    names |= {"dl": dl, "x": dl.ones((2, 3)), "images": dl.ones((2, 5, 7, 3))}
+    names |= {"dl": dl, "pickle": pickle, "x": dl.ones((2, 3)), "images": dl.ones((2, 5, 7, 3))}
     with pytest.raises(dl.Error) as caught:
         eval(call, names | {"pixels": dl.ones(2, "uint8")})
     assert message in str(caught.value)

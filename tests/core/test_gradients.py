@@ -63,6 +63,16 @@ def of_a_gradient(x):
     return dl.grad(dl.grad((x**3).sum(), x).sum() + x.sum(), x)
 
 
+@dl.recording()
+def through_a_list(x):
+    return dl.grad(dl.tensor([x.sum(), x.max()]).sum() + x.sum(), x)
+
+
+@dl.recording()
+def of_class_weights(x):
+    return dl.grad(dl.losses.cross_entropy(dl.ones((2, 3)), [0, 2], weight=x), x)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     ("function", "message"),
@@ -72,11 +82,28 @@ def of_a_gradient(x):
         (through_inference, "does not depend"),
         (after_an_assignment, "assigned after"),
         (of_a_gradient, "gradients of gradients"),
+        (through_a_list, "dl.stack"),
+        (of_class_weights, "class weights have no gradient"),
     ],
 )
 def test_a_gradient_that_would_be_wrong_is_refused(function, message, compiled):
     with pytest.raises(dl.UsageError, match=message):
         (dl.compile(function) if compiled else function)(dl.tensor(X))
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda grad: grad, "a list of 1"),
+        (lambda grad: [grad, grad], "a list of 1"),
+        (lambda grad: [grad], "summed over any axes"),
+        (lambda grad: [X], "gave ndarray"),
+    ],
+)
+def test_a_rule_must_give_a_gradient_like_each_input(rule, message):
+    x = dl.tensor(X)
+    with dl.recording(), pytest.raises(dl.InputError, match=message):
+        dl.grad(dl.with_gradient(x + dl.ones((2, 3)), [x], rule).sum(), x)
 
 
 def test_a_compiled_update_outdates_a_recorded_loss():
