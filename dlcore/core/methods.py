@@ -24,6 +24,19 @@ def call(name: str, *arguments: Any) -> Any:
     return _functions[name](*arguments)
 
 
+class Absent:
+    """Stands for a method that PyTorch or Keras has, and says what to write in its place."""
+
+    def __init__(self, advice: str) -> None:
+        self.advice = advice
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        raise AttributeError(f"{owner.__name__} has no `{self.name}`: {self.advice}")
+
+
 def forwarded(name: str, *fixed: str, swap: bool = False) -> Callable[..., Tensor]:
     """A method that calls a function with `fixed`, then the tensor and its arguments."""
 

@@ -14,7 +14,7 @@ from dlcore.core.convert import as_array, check_fits, checked_dtype, storage_dty
 from dlcore.core.errors import InputError, TraceError, UsageError
 from dlcore.core.executor import executor
 from dlcore.core.graph import Value
-from dlcore.core.methods import augmented, call, forwarded
+from dlcore.core.methods import Absent, augmented, call, forwarded
 from dlcore.core.op import Op
 from dlcore.core.spec import BOOL, FLOAT32, INT32, Array, Shape, Spec
 
@@ -153,6 +153,9 @@ class Tensor:
     def __int__(self) -> int:
         return int(self.item())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
             raise TypeError(f"only a single integer can be an index, but this is {self.spec}")
@@ -232,6 +235,12 @@ class Tensor:
     def reshape(self, *shape: Any) -> Tensor:
         return self._new(call("reshape", self, _lengths(shape)))
 
+    def flatten(self) -> Tensor:
+        return self.reshape(-1)
+
+    def squeeze(self) -> Tensor:
+        return self.reshape([length for length in self.shape if length > 1])
+
     def transpose(self, *axes: Any) -> Tensor:
         return self._new(call("transpose", self, _lengths(axes) or None))
 
@@ -256,6 +265,10 @@ class Tensor:
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
         return call("argmax", self, axis, keepdims)
+
+    backward = Absent("call opt.update(dl.grad(loss, opt.parameters)) inside `with dl.training():`")
+    grad = Absent("dl.grad(loss, tensors) returns gradients")
+    to = Absent("tensors follow dl.set_device(name), and .astype() converts them")
 
 
 def _lengths(arguments: tuple[Any, ...]) -> Shape:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ import numpy as np
 
 from dlcore.core.errors import InputError
 from dlcore.data.gallery import gallery
+from dlcore.data.images import read_image
 from dlcore.data.naming import some
 
 SHOWN_NOTES = 10
@@ -45,6 +47,14 @@ class Split(ABC):
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """One (image, label), the image at its own size. A slice gives a smaller Split."""
+        if isinstance(index, slice):
+            return self.subset(index)
+        one = self.subset([operator.index(index)])
+        image = one.arrays()[0][0] if one.size else read_image(one.names[0])
+        return image, None if one.labels is None else int(one.labels[0])
 
     def __repr__(self) -> str:
         return f"<Split of {len(self):,} images>"

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from dlcore.backends.threads import decoding_threads
 from dlcore.data.images import UnreadableError
+from dlcore.pages import is_notebook
 
 Result = TypeVar("Result")
 TASK_FILES = 8
@@ -18,7 +19,7 @@ def for_each_file(
     """Each file's result or fault, in order. Only a few wait at a time, so memory stays flat."""
     if not paths:
         return
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     def attempt(path: str) -> Result | UnreadableError:
         try:
@@ -31,7 +32,8 @@ def for_each_file(
 
     threads = decoding_threads()
     pending: deque[Future[list[Result | UnreadableError]]] = deque()
-    bar = tqdm(desc=title, total=len(paths), unit="image", delay=1, leave=False, disable=None)
+    hidden = False if is_notebook() else None  # None: unless it goes to a terminal
+    bar = tqdm(desc=title, total=len(paths), unit="image", delay=1, leave=False, disable=hidden)
     with bar, ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(paths), TASK_FILES):
             pending.append(pool.submit(task, start))

@@ -1,5 +1,6 @@
 """The way in: `load` for training and scoring, and `load_inputs` for predicting."""
 
+import copy
 import difflib
 import os
 from collections.abc import Iterable, Iterator
@@ -41,6 +42,9 @@ def load(source: Any, *, classes: Classes = None, per_class: int | None = None) 
     with _file_errors():
         if isinstance(source, Dataset):
             found, title = _reopen(source), source.source
+        elif isinstance(source, Split) and source.classes is not None:
+            part = Part(copy.copy(source), np.array(source.classes)[source.labels])
+            found, title = Found({None: part}, [], source.classes), "a split"
         elif isinstance(source, str | os.PathLike):
             found, title = _read_named(source)
         else:

@@ -11,9 +11,10 @@ from dlcore.compiler.guard import Watched, variables_of
 from dlcore.core.convert import checked_dtype, is_array
 from dlcore.core.errors import InputError, UsageError
 from dlcore.core.executor import executor
+from dlcore.core.methods import Absent
 from dlcore.core.spec import as_shape, check_size
 from dlcore.core.tensor import Tensor, tensor, view
-from dlcore.pages import is_interactive
+from dlcore.pages import show
 
 if TYPE_CHECKING:
     from dlcore.nn.summary import Summary
@@ -38,6 +39,12 @@ class Module(Watched):
     Attributes are searched in the order they were set, also through lists, tuples and
     dictionaries. Every floating-point Tensor found is a parameter, unless it is a `Buffer`.
     """
+
+    train: Any = Absent("use dl.fit(model, data), or write the step inside `with dl.training():`")
+    eval: Any = Absent("that is the mode outside `with dl.training():`, so leave it out")
+    to: Any = Absent("models follow dl.set_device(name)")
+    fit: Any = Absent("use dl.fit(model, (images, labels))")
+    predict: Any = Absent("use dl.predict(model, images)")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(f"{type(self).__name__} needs a forward method")
@@ -78,18 +85,19 @@ class Module(Watched):
         return found
 
     def summary(self, shape: Any = None, dtype: Any = float) -> "Summary":
-        """Each layer's output, parameters and FLOPs. A script prints it, and a prompt shows it.
+        """Show each layer's output, parameters and FLOPs, and return them.
 
         `shape` is one input's, such as (28, 28, 1), or a batch's if it has four lengths.
         """
         from dlcore.nn.summary import summarise, usual_shape
 
+        if isinstance(shape, tuple | list) and shape and shape[0] is None:  # Keras's any batch
+            shape = shape[1:]
         shape = usual_shape(self) if shape is None else as_shape(shape)
         if shape is not None:
             check_size(shape := shape if len(shape) == 4 else (1, *shape))
         found = summarise(self, shape, checked_dtype(dtype))
-        if not is_interactive():
-            print(found)
+        show(found)
         return found
 
     def _repr_html_(self) -> str:

@@ -22,6 +22,17 @@ def is_notebook() -> bool:
     return hasattr(_ipython(), "kernel")
 
 
+def show(item: Any) -> None:
+    """Show what a function is about to return. Python's own prompt will do that itself."""
+    if is_notebook():
+        from IPython.display import display
+
+        display(item)
+        item._ipython_display_ = lambda: None  # or a cell's last line would show it twice
+    elif not is_interactive():
+        print(item)
+
+
 @cache
 def _templates() -> Any:
     import jinja2

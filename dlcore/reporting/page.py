@@ -66,11 +66,12 @@ class Section:
 
 def _dataset(run: Run, given: Any) -> Dataset:
     """The data, cut down as the run cut it."""
+    given = run.history.data if given is None else given
     settings, classes = run.settings, run.folder.classes
     # A Dataset that was passed to `fit` is recorded by its title, "mnist-sample (a sample of...)".
     recorded = settings.data if Path(settings.data).exists() else settings.data.split(" (")[0]
-    if given is None and recorded == "arrays":
-        raise InputError("it was trained on arrays: pass them to dl.report as data=")
+    if given is None and recorded in ("arrays", "a split"):
+        raise InputError("its data was in memory: pass that to dl.report as data=")
     subset = str(classes) if classes.exists() else settings.classes
     dataset = load_data(
         recorded if given is None else given, classes=subset, per_class=settings.per_class
@@ -83,6 +84,7 @@ def _dataset(run: Run, given: Any) -> Dataset:
 def _section(run: Run, model: nn.Module | None, data: Any) -> Section:
     """The curves are worth having even where the model or the data is not to be had."""
     section = Section(run)
+    model = deepcopy(getattr(run.history, "model", model))  # the copy takes the saved weights
     try:
         trained = load(run.folder.path, model)
     except InputError as error:
@@ -142,8 +144,8 @@ def report(
     """Write one self-contained page on a run, or on several, which it compares.
 
     A run is its folder, or the History of a `fit` with `out`. The page goes to `out`, or to
-    report.html in the first run's folder. Pass `data` if the run cannot find its own, and `model`
-    if it has layers of your own: a copy of it takes each run's weights.
+    report.html in the first run's folder. With a folder, pass `data` if it was in memory or has
+    moved, and `model` if it has layers of your own.
     """
     if not runs:
         raise InputError("name at least one run's folder, such as runs/lenet5-1")
@@ -151,8 +153,7 @@ def report(
     path = read[0].folder.path / "report.html" if out is None else Path(out).expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"the report's file must end in .html, but is {path}")
-    models = [getattr(run.history, "model", model) for run in read]
-    sections = [_section(run, deepcopy(own), data) for run, own in zip(read, models)]
+    sections = [_section(run, model, data) for run in read]
     comparison = _comparison(read) if len(read) > 1 else None
     with replacing(path) as draft:
         draft.write_text(render("report", sections=sections, comparison=comparison), "utf-8")

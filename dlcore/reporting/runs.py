@@ -73,5 +73,5 @@ def read_run(given: Any) -> Run:
             f"{folder.metrics} is damaged: `dlcore train --resume` writes it again"
         ) from None
     if isinstance(given, History):
-        history.model = given.model
+        history.model, history.data = given.model, given.data
     return Run(folder, Settings(**read_toml(folder.config)), history)

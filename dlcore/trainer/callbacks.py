@@ -12,6 +12,7 @@ from dlcore.pages.charts import Chart
 from dlcore.trainer.history import History
 from dlcore.trainer.settings import Settings
 
+FIRST_DRAWING = 1.0  # seconds; a shorter run is drawn only at its end
 DRAWING_SHARE = 0.05  # of a run's time, at most, goes to live curves
 
 
@@ -65,7 +66,7 @@ class LiveCurves(Callback):
     def __init__(self, epochs: int) -> None:
         self.epochs, self.history = epochs, History()
         self.charts: list[Chart] = []
-        self.draw_at = time.monotonic() + 1  # a shorter run is drawn only at its end
+        self.draw_at = time.monotonic() + FIRST_DRAWING
         self.output: Any = None
 
     def on_progress(self, epochs: float, loss: float) -> None:

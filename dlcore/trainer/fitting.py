@@ -48,7 +48,9 @@ def fit(model: nn.Module | str, data: Any, *, callbacks: Any = (), **options: An
     keeps checkpoints there. `callbacks` are `dl.Callback`s, or functions that take the history
     after each epoch. In a notebook, an interrupt returns the history so far.
     """
-    history = train(*sorted_out(model, data, options), callbacks=checked_callbacks(callbacks))
+    options, own_model, own_data = sorted_out(model, data, options)
+    history = train(options, own_model, own_data, callbacks=checked_callbacks(callbacks))
+    history.data = own_data
     stopped_by = history.interrupted_by
     if stopped_by and not (stopped_by == signal.SIGINT and is_interactive()):
         try:

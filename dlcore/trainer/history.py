@@ -28,10 +28,15 @@ class History(list[Metrics]):
 
     model: nn.Module
     folder: Path | None
+    data: Any = None  # as `fit` was given it, unless by name
     interrupted_by: signal.Signals | None
 
     def __getitem__(self, key: Any) -> Any:
-        return [line[key] for line in self] if isinstance(key, str) else super().__getitem__(key)
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        if self and key not in self[0]:
+            raise KeyError(f"there is no {key}: choose from {', '.join(self[0])}")
+        return [line[key] for line in self]
 
     def line(self, column: str, name: str, number: int, dashed: bool = False) -> Line:
         return Line(name, self["epoch"], self[column], number, dashed)

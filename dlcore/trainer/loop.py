@@ -182,7 +182,7 @@ class Loop:
         kept = self.folder and self.folder.checkpoint.exists() and self.folder.checkpoint
         return DivergedError(
             f"training diverged in epoch {self.epoch}: {self.stepper.explain_divergence(plan)}. "
-            f"Lower lr (now {self.settings.lr:g}), or set clip_norm"
+            f"Lower lr (now {self.settings.lr:g}), or set clip_norm, and start from fresh weights"
             + (f". The last good checkpoint is {kept}" if kept else "")
         )
 

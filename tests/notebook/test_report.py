@@ -62,7 +62,8 @@ def test_a_report_notices_other_data_and_leaves_the_model_alone(tmp_path):
     assert "not the run's data" in titles(history, ((images, labels), (val[0], val[1][::-1])))
     history.model[1].bias.assign(np.ones(12))
     before = weights(history.model)
-    assert "as data=" in dl.report(history).notes[0] and weights(history.model) == before
+    assert not dl.report(history).notes and weights(history.model) == before
+    assert "as data=" in dl.report(tmp_path).notes[0]
 
 
 def test_of_many_classes_the_matrix_keeps_the_commonest_mistakes(tmp_path, monkeypatch):

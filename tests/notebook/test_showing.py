@@ -99,6 +99,30 @@ def test_a_split_gives_its_arrays(tmp_path):
             wrong()
 
 
+def test_a_split_can_be_indexed_and_trained_on(tmp_path):
+    (images, labels), _ = pairs = task()
+    split = dl.data.load(pairs).train
+    assert np.array_equal(split[-1][0], images[-1]) and [y for _, y in split] == labels.tolist()
+    assert split[2:5].labels.tolist() == labels[2:5].tolist()
+    again = dl.data.load(split)
+    assert (len(again.train), len(again.val), len(split)) == (50, 6, 56)
+    image, label = dl.data.load(photo_folder(tmp_path)).val[1]
+    assert image.shape[1:] == (41, 3) and image.mean((0, 1)).argmax() == 0 and label == 1
+
+
+def test_habits_from_other_frameworks_work_or_get_advice():
+    model, x = small_model(), dl.tensor([[[1.26], [2.0]]])
+    assert model.summary((None, 8, 10, 1)).shape == (1, 8, 10, 1)
+    assert x.squeeze().shape == x.flatten().shape == (2,) and round(x.min(), 1) == 1.3
+    for item, name in [(model, "eval"), (model, "fit"), (x, "backward")]:
+        with pytest.raises(AttributeError, match=rf"no `{name}`: .*dl\."):
+            getattr(item, name)
+    model.to = nn.Linear(1, 1)  # the names stay free for users' own
+    assert "to.weight" in model.state()
+    with pytest.raises(KeyError, match="val_top1"):
+        fit()["val_accuracy"]
+
+
 def test_a_tensor_prints_what_its_values_do_not_show():
     assert repr(dl.tensor([1, 2], "uint8")) == "tensor([1, 2], dtype=uint8)"
     assert repr(dl.tensor(np.zeros((40, 50), "float32"))).endswith("]], shape=(40, 50))")
