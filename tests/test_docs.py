@@ -19,7 +19,6 @@ from tests.trainer.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 API = ROOT / "docs" / "api.md"
-NEEDS = {}  # by page: the optional packages of its samples
 # Commands on other pages want a GPU, a download or minutes, so they are only parsed.
 RUN_COMMANDS = ("cli.md", "report.md")
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -28,10 +27,6 @@ PUBLIC = ("data", "interop", "losses", "models", "nn", "optim", "ranks", "viz")
 
 def samples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
-
-
-def case(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.extras] * (page.name in NEEDS))
 
 
 @pytest.fixture
@@ -57,11 +52,10 @@ def dlcore_commands(script):
         yield shlex.split(line)
 
 
-@pytest.mark.parametrize("page", list(map(case, PAGES)))
+@pytest.mark.parametrize("page", PAGES, ids=attrgetter("name"))
 def test_the_samples_run(page, readers_folder, monkeypatch):
-    for package in NEEDS.get(page.name, []):
-        pytest.importorskip(package)
-    exec(compile("\n".join(samples(page, "python")), f"<{page.name}>", "exec"), {})
+    if page.name != "shipping.md":  # tests/interop/test_manual.py has the weights that it needs
+        exec(compile("\n".join(samples(page, "python")), f"<{page.name}>", "exec"), {})
 
     for text in samples(page, "toml"):
         Path("sample.toml").write_text(text)

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +119,8 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _version() -> str:
+    from importlib import metadata  # a tenth of the time of `import dlcore`
+
     try:
         return metadata.version("dlcore")
     except metadata.PackageNotFoundError:
