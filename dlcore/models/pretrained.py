@@ -25,7 +25,7 @@ def _download(repository: str, file: str) -> Path:
     hub = require("huggingface_hub", "hub", "downloading pretrained weights")
     try:
         return Path(hub.hf_hub_download(repository, file))
-    except OSError as error:
+    except Exception as error:  # its HTTP client's errors share no other base
         raise InputError(
             f"cannot download {file} from {repository} on the Hugging Face hub "
             f"({type(error).__name__}): connect to the network, or copy model.safetensors here "

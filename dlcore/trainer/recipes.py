@@ -8,8 +8,8 @@ from dlcore.core.tensor import Tensor
 from dlcore.data.augment import Augmentation
 from dlcore.trainer.settings import Settings
 
-# On the LeNets, SGD needs a rate of 0.2 or more to do as well, and then a short run or a small batch
-# can kill every ReLU.
+# On the LeNets, SGD needs a rate of 0.2 or more to do as well, and then a short run or a small
+# batch can kill every ReLU.
 DIGITS = {"lr": 0.01, "weight_decay": 0.1, "batch_size": 128, "label_smoothing": 0.1}
 LARGE = {
     "lr": 3e-4,
