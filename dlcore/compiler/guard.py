@@ -11,7 +11,7 @@ import random
 import sys
 import sysconfig
 from argparse import Namespace
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from enum import Enum
 from functools import cache, lru_cache, partial
@@ -21,6 +21,7 @@ from types import (
     BuiltinMethodType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -38,7 +39,11 @@ LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platl
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype, Enum)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 # Methods that run although the user's code need not name them.
-HOOKS = ("__call__", "__getattr__", "__getitem__", "__iter__", "forward", "updates")
+SPECIAL = "call getattr getitem missing contains iter len enter bool int index float array"
+OPERATORS = "add radd sub rsub mul rmul truediv rtruediv pow rpow matmul rmatmul neg lt le gt ge"
+HOOKS = ("forward", "updates", *(f"__{name}__" for name in f"{SPECIAL} {OPERATORS}".split()))
+# Code that names one of these reads attributes without naming them.
+WHOLESALE = {"vars", "__dict__", "asdict", "astuple"}
 # Anything larger is data, not a setting, and is left to the repeated traces.
 MAX_ITEMS = 10_000
 MAX_ARRAY_BYTES = 1 << 16
@@ -118,6 +123,7 @@ class Walk:
         modules = [getattr(root, "__module__", None) or "" for root in roots if callable(root)]
         self._packages = {module.partition(".")[0] for module in modules} - {"dlcore", "numpy"}
         self._names = set(HOOKS)  # the attributes that the code reads, of whatever object
+        self._reads_all = False  # whether the code reads attributes wholesale
         self._objects: list[tuple[Any, set[str]]] = []  # each with the names looked up in it
         self._seen: dict[int, Any] = {}
         self._pending = list(roots)
@@ -125,8 +131,15 @@ class Walk:
             while self._pending:
                 self._visit(self._pending.pop())
             for item, done in self._objects:
-                self._watch_attributes(item, self._names - done)
-                done |= self._names
+                names = self._names | self._unnamed(item)
+                self._watch_attributes(item, names - done)
+                done |= names
+
+    def _unnamed(self, item: Any) -> set[str]:
+        """The attributes that code such as `f(**vars(settings))` may read."""
+        if not self._reads_all or isinstance(item, type | ModuleType):
+            return set()
+        return {*getattr(item, "__dict__", ()), *getattr(item, "__dataclass_fields__", ())}
 
     def _is_users(self, module: str | None) -> bool:
         return not module or module.partition(".")[0] in self._packages or not _is_library(module)
@@ -196,15 +209,20 @@ class Walk:
                 self._names.update(attributes)
         if self._is_users(space.get("__name__")):
             self._watch(getattr, function, "__code__")  # notebooks reload code in place
+            self._reads_all |= not WHOLESALE.isdisjoint(chain.from_iterable(paths))
+            if vars(function):
+                self._watch_object(function)
             for name in {path[0] for path in paths} - {""}:
                 self._watch(space.get, name, MISSING)
 
     def _visit_contents(self, item: Any) -> None:
-        if isinstance(item, dict):
+        if isinstance(item, dict | MappingProxyType):
             self._watch_view(item.keys())
             self._watch_view(item.values())
         elif isinstance(item, list | set | deque):
             self._watch_view(item)
+        elif isinstance(item, UserDict | UserList | ChainMap):
+            self._watch_view(vars(item).values())
         elif isinstance(item, tuple):
             self._pending += item[:MAX_ITEMS]
         elif isinstance(item, np.ndarray) and item.nbytes <= MAX_ARRAY_BYTES:

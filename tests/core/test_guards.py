@@ -64,6 +64,29 @@ CHANGES = {
         "c.k = 3",
     ),
     "flags": ("import argparse\nc = argparse.Namespace(k=2)\ndef f(x): return x * c.k", "c.k = 3"),
+    "flags unpacked": (
+        "import argparse\nc = argparse.Namespace(lo=0, hi=2)\n"
+        "def f(x): return dl.clip(x, *vars(c).values())",
+        "c.hi = 3",
+    ),
+    "record unpacked": (
+        "from dataclasses import *\n@dataclass(slots=True)\nclass C: k: int\nc = C(2)\n"
+        "def f(x): return x * astuple(c)[0]",
+        "c.k = 3",
+    ),
+    "special method": (
+        "k = 2\nclass C: __float__ = lambda _: k / 2\nc = C()\ndef f(x): return x * float(c)",
+        "k = 3",
+    ),
+    "function's attribute": ("def f(x): return x * f.k\nf.k = 2", "f.k = 3"),
+    "chained settings": (
+        "from collections import *\nc = ChainMap(UserDict(k=2))\ndef f(x): return x * c['k']",
+        "c['k'] = 3",
+    ),
+    "read-only settings": (
+        "import types\nd = {'k': 2}\nc = types.MappingProxyType(d)\ndef f(x): return x * c['k']",
+        "d['k'] = 3",
+    ),
     "inner compiled": ("k = 2\ng = dl.compile(lambda x: x * k)\ndef f(x): return g(x)", "k = 3"),
     "layer replaced": ("f = nn.Sequential(nn.ReLU())", "f[0] = nn.Tanh()"),
     "layer appended": ("f = nn.Sequential(nn.ReLU())", "f.append(nn.Tanh())"),
