@@ -105,6 +105,11 @@ class Tensor:
         if source.dtype.kind == "f" and self.dtype.kind != "f":
             raise InputError(f"cannot assign {source.dtype} to {self.dtype}: use .astype() first")
         source = source if isinstance(source, Tensor) else tensor(source, self.dtype)
+        if self.origin and self.origin.inputs and source.origin and context.mode.tape is not None:
+            raise UsageError(
+                "no gradient flows through assign, and this tensor was computed while recording: "
+                "write x = values, or x.assign(values.detach()) if none is needed"
+            )
         executor().assign(self, call("astype", source, self.dtype))
         self.origin = None
 

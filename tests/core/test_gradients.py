@@ -64,6 +64,13 @@ def of_a_gradient(x):
 
 
 @dl.recording()
+def through_an_assignment(x):
+    y = x * 2
+    y.assign(dl.where(y > 3, y, 0))
+    return dl.grad((x + y).sum(), x)
+
+
+@dl.recording()
 def through_a_list(x):
     return dl.grad(dl.tensor([x.sum(), x.max()]).sum() + x.sum(), x)
 
@@ -82,6 +89,7 @@ def of_class_weights(x):
         (through_inference, "does not depend"),
         (after_an_assignment, "assigned after"),
         (of_a_gradient, "gradients of gradients"),
+        (through_an_assignment, "write x = values"),
         (through_a_list, "dl.stack"),
         (of_class_weights, "class weights have no gradient"),
     ],
