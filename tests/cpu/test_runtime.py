@@ -89,6 +89,12 @@ def test_slices_that_differ_only_in_their_start_share_their_code():
     assert len(counts) == 1
 
 
+def test_the_mean_of_a_long_row_keeps_its_digits():
+    dl.set_device("cpu")
+    mean = dl.adaptive_avg_pool2d(dl.full((1, 1, 100_003, 1), 0.1), 1)
+    assert mean.item() == pytest.approx(0.1, rel=1e-5)
+
+
 def test_denormals_are_flushed_only_inside_kernels():
     dl.set_device("cpu")
     tiny = np.full(3, 1e-30, np.float32)

@@ -232,6 +232,7 @@ POOLS = [
     pool("avg-pool-no-pad-count", dl.avg_pool2d, IMAGES, (3, 2), 1, 1, count_include_pad=False),
     pool("adaptive-pool", dl.adaptive_avg_pool2d, IMAGES, (4, 3)),
     pool("adaptive-pool-global", dl.adaptive_avg_pool2d, IMAGES, 1),
+    pool("adaptive-pool-long", dl.adaptive_avg_pool2d, (1, 2, 701, 3), (1, 2)),
     pool("adaptive-pool-up", dl.adaptive_avg_pool2d, (4, 2, 3, 5), 6),
 ]
 

@@ -5,9 +5,10 @@ Tables worked out in Python say which pixels meet, so the loops hold no tests fo
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from dlcore.backends.cpu.builder import Index, Val, Variable, View, where
+from dlcore.backends.cpu.builder import Index, Val, Variable, View, minimum, where
 from dlcore.backends.cpu.kernels.output import Output, window_max
 from dlcore.backends.cpu.plan import Plan
 from dlcore.core.spec import FLOAT32, INT32
@@ -15,6 +16,7 @@ from dlcore.ops.pool import AvgPool, AvgPoolGrad, MaxPool, Spans, Unpool
 from dlcore.ops.window import Window
 
 NOWHERE = -(1 << 28)  # a tap that matches no place, whatever is added to it
+LONGEST_PIECE = 256  # pixels that are added one after another
 # Loads the vector of `lanes` channels from `channel` on, of one pixel.
 Pixel = Callable[[Index, int], Val]
 
@@ -112,11 +114,23 @@ def unpool(k: Plan, op: Unpool, out: Output) -> None:
             out.write((n, y, x, channel), load(channel, lanes))
 
 
+@contextmanager
+def _pieces(k: Plan, left: Index, right: Index, widest: int) -> Iterator[tuple[Index, Index]]:
+    """A loop over (start, stop) of the pieces of a row, for boxes as long as a recording."""
+    if widest <= LONGEST_PIECE:
+        yield left, right
+        return
+    size = math.isqrt(widest)
+    with k.loop(right, left, size) as start:
+        yield start, minimum(start + size, right)
+
+
 def _box_sums(
     k: Plan, out: Output, rows: Spans, columns: Spans, term: Callable[[Val, Index, Index], Val]
 ) -> None:
     (source,), (batch, height, width, channels) = out.operands, out.shape
     down, across = k.table(rows), k.table(columns)
+    widest = max(stop - start for start, stop, _ in columns)
     cycles = math.prod(source.shape[1:]) / height + width * channels
     with k.parallel(batch, height, cycles=cycles) as (n, y), k.loop(width) as x:
         top, bottom, left, right = down(y, 0), down(y, 1), across(x, 0), across(x, 1)
@@ -125,10 +139,10 @@ def _box_sums(
         for first, length in k.blocks(channels, 4 * k.lanes):
             vectors = list(k.vectors(length, unroll=4))
             totals = [Variable(k.constant(0, FLOAT32, lanes)) for _, lanes in vectors]
-            with k.loop(bottom, top) as i:
-                # Each row has its own total, so that a large box keeps its digits.
+            # Each piece of a row has its own total, so that a large box keeps its digits.
+            with k.loop(bottom, top) as i, _pieces(k, left, right, widest) as (start, stop):
                 partial = [Variable(k.constant(0, FLOAT32, lanes)) for _, lanes in vectors]
-                with k.loop(right, left) as j:
+                with k.loop(stop, start) as j:
                     pixel = source[n, i, j, first]
                     for (channel, lanes), total in zip(vectors, partial):
                         total.value += term(pixel.moved(channel).load(lanes), i, j)
