@@ -2,8 +2,8 @@
 
     python benchmarks/kill_and_resume.py [--kills 20] [flags for train.py]
 
-The run saves a checkpoint every 20 ms, so that it resumes from many places within an epoch, and some
-kills come while it writes. Every fifth kill comes while it starts.
+The run saves a checkpoint every 20 ms, so that it resumes from many places within an epoch, and
+some kills come while it writes. Every fifth kill comes while it starts.
 """
 
 import argparse

@@ -16,6 +16,7 @@ from dlcore.data.text import read_lines
 
 HELD_OUT = 0.1
 USUAL_CLASS = 4  # images
+MANY_CLASSES = 10
 Classes = int | str | os.PathLike[str] | Iterable[str | int] | None
 
 
@@ -57,11 +58,11 @@ def _class_names(part: Part) -> list[str]:
 
 
 def _strays(train: Split, classes: list[str]) -> list[str]:
-    """A class of one image, among larger ones, is often a mistyped label or a stray folder."""
+    """A class of one image is often a typo or a stray folder, and many of them a wrong column."""
     assert train.labels is not None
     counts = np.bincount(train.labels, minlength=len(classes))
     lone = [repr(name) for name, count in zip(classes, counts) if count == 1]
-    is_odd = lone and counts.max() >= USUAL_CLASS
+    is_odd = lone and (counts.max() >= USUAL_CLASS or len(lone) >= MANY_CLASSES)
     return [f"only one image has the class {some(lone)}; check its label"] if is_odd else []
 
 

@@ -35,15 +35,21 @@ class Finder:
         self.folder = table.parent
         self.endings: dict[str, list[str]] = defaultdict(list)
         self.whole: dict[str, list[str]] = defaultdict(list)
+        self.numbered: dict[str, list[str]] = defaultdict(list)  # a spreadsheet makes 007 into 7
         prefix = "" if self.folder == Path() else f"{self.folder}{os.sep}"
         for image in images:
             name = _plain(image.removeprefix(prefix))
+            if (stem := name.rpartition("/")[2].partition(".")[0]).isdecimal():
+                self.numbered[stem.lstrip("0") or "0"].append(image)
             for ending in {name, name.rpartition(".")[0] or name}:
                 self.whole[ending].append(image)
                 while ending := ending.partition("/")[2]:
                     self.endings[ending].append(image)
 
     def __call__(self, cell: str) -> list[str]:
+        return self.exactly(cell) or self.numbered.get(cell, [])
+
+    def exactly(self, cell: str) -> list[str]:
         name = _plain(cell)
         found = self.whole.get(name) or self.endings.get(name)
         if not found and _has_suffix(cell) and os.path.isfile(self.folder / cell):  # noqa: PTH113
@@ -67,6 +73,7 @@ def read_label_table(path: Path, images: list[str]) -> Labelling | None:
         return None
     header, rows = _split_header(rows, file, find)
     split = _split_column(header, rows)
+    header, rows = _from_one_hot(header, rows, (file, split))
     label = _label_column(path, header, rows, (file, split))
     if label is None:
         return None
@@ -119,14 +126,15 @@ def _file_column(rows: list[Row], find: Finder) -> int | None:
         for column, cell in enumerate(cells):
             columns[column].add(cell)
 
-    def score(column: int) -> tuple[int, bool, int]:
+    def score(column: int) -> tuple[int, bool, int, int]:
         matched = [cell for cell in columns[column] if cell and find(cell)]
         named = bool(matched) and any(map(_names_files, columns[column]))
-        return sum(map(_has_suffix, matched)), named, len(matched)
+        exact = sum(bool(find.exactly(cell)) for cell in matched)
+        return sum(map(_has_suffix, matched)), named, exact, len(matched)
 
     scores = {column: score(column) for column in columns}
     return max(
-        (column for column in scores if scores[column][2]), key=scores.__getitem__, default=None
+        (column for column in scores if scores[column][3]), key=scores.__getitem__, default=None
     )
 
 
@@ -154,10 +162,28 @@ def _split_column(header: list[str], rows: list[Row]) -> int | None:
     return None
 
 
+def _from_one_hot(
+    header: list[str], rows: list[Row], taken: tuple[int, int | None]
+) -> tuple[list[str], list[Row]]:
+    """A table with a column of 0 and 1 for each class gains a column of labels."""
+    columns = [column for column in _used(header) if column not in taken]
+    if len(columns) < 2 or text.find_column(header, LABEL_NAMES) is not None:
+        return header, rows
+    labelled = []
+    for number, cells in rows:
+        hot = [column for column in columns if _cell(cells, column) not in ("0", "0.0")]
+        if len(cells) != len(header) or len(hot) != 1 or cells[hot[0]] not in ("1", "1.0"):
+            return header, rows
+        labelled.append((number, [*cells, header[hot[0]]]))
+    return [*header, "label"], labelled
+
+
 def _label_column(
     path: Path, header: list[str], rows: list[Row], taken: tuple[int, int | None]
 ) -> int | None:
-    if (named := text.find_column(header, LABEL_NAMES)) not in (None, *taken):
+    is_placed = text.find_column(header, ["x"]) not in (None, *taken)  # then y is a coordinate
+    names = [name for name in LABEL_NAMES if not (is_placed and name == "y")]
+    if (named := text.find_column(header, names)) not in (None, *taken):
         return named
     if path.name.lower() == "val_annotations.txt":  # Tiny ImageNet's: a file, a class, a box
         return 1

@@ -34,7 +34,7 @@ def _fits(colors: np.ndarray, low: float, high: float) -> bool:
     if low >= 0 and 128 < high < 256 and is_unit(colors.min(), colors.max()) and colors.any():
         return False  # these were divided by 255, and those were not
     margin = MARGIN * (high - low)
-    return np.mean((colors < low - margin) | (colors > high + margin)) <= MAX_OUTLIERS
+    return bool(np.mean((colors < low - margin) | (colors > high + margin)) <= MAX_OUTLIERS)
 
 
 def check_scale(wanted: Preprocessing, pixels: Pixels) -> None:

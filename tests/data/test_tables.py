@@ -302,3 +302,27 @@ def test_a_column_that_counts_the_rows_holds_no_labels(tmp_path):
     np.testing.assert_array_equal(pixels(load_inputs(tmp_path / "a.csv")).reshape(120, 16), images)
     with pytest.raises(dl.InputError, match="no labels"):
         load(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,label\n7,cat\n10,dog\n0,dog",
+        ",photo,label\n0,007,cat\n7,010,dog\n10,000,dog",
+        "filename, cat, dog\n007.png, 1, 0\n010.png, 0, 1\n000.png, 0, 1",
+        "x,y\n007.png,cat\n010.png,dog\n000.png,dog",
+    ],
+)
+def test_numbers_that_lost_their_zeros_and_one_hot_columns(tmp_path, table):
+    wanted = {"007.png": "cat", "010.png": "dog", "000.png": "dog"}
+    for name in wanted:
+        picture(tmp_path / name)
+    data = load(write(tmp_path / "a.csv", table))
+    assert by_file(data, data.whole) == wanted
+
+
+@pytest.mark.parametrize("table", ["file,x,y,species\na.png,3,4,cat", "file,cat,dog\na.png,1,1"])
+def test_coordinates_and_several_labels_are_not_taken_for_a_class(tmp_path, table):
+    picture(tmp_path / "a.png")
+    with pytest.raises(dl.InputError, match="cannot tell which of"):
+        load(write(tmp_path / "a.csv", table))
