@@ -38,7 +38,9 @@ def _is_guessing(seen: Examination | None) -> bool:
 
 
 def _dead_layers(seen: Examination | None) -> dict[str, tuple[int, int]]:
-    return {k: x for k, x in seen.dead.items() if x[0] >= DEAD_SHARE * x[1]} if seen else {}
+    if seen is None or seen.sampled < 2 * FEW_IMAGES:  # a live unit may miss a few images
+        return {}
+    return {name: (dead, n) for name, (dead, n) in seen.dead.items() if dead >= DEAD_SHARE * n}
 
 
 def _rate(run: Run, seen: Examination | None) -> Iterator[Finding]:
@@ -57,11 +59,12 @@ def _rate(run: Run, seen: Examination | None) -> Iterator[Finding]:
     }
     # Once its ReLUs are dead a net has no gradients, and so its updates are small again.
     is_killed = _is_guessing(seen) and _dead_layers(seen)
+    is_slow = len(losses) > 1 and losses[-1] > max(0.5 * losses[0], 0.1)
     if (any(harms.values()) and ratio > HEALTHY[1]) or is_killed or rise > 1:
         signs = [size] * (ratio > HEALTHY[1]) + [harm for harm in harms if harms[harm]]
         text = ". ".join([*signs, advice.format(lr / 10)])
         yield Finding("The learning rate is too high", text)
-    elif ratio < HEALTHY[0] / 5 and losses[-1] > max(0.5 * losses[0], 0.1) and len(losses) > 1:
+    elif ratio < HEALTHY[0] / 5 and is_slow and not (seen and seen.train_top1 > 0.9):
         text = f"{size}, and the loss fell only from {losses[0]:.3g} to {losses[-1]:.3g}."
         yield Finding("The learning rate is too low", f"{text} {advice.format(lr * 10)}")
     elif _is_guessing(seen):
