@@ -83,8 +83,9 @@ def _served(model: nn.Module, wanted: Preprocessing | None, classes: int) -> For
     mean, gain = np.array(wanted.mean, FLOAT32), 1 / np.array(wanted.std, FLOAT32)
 
     def forward(images: Tensor) -> Any:
-        images = images.astype(FLOAT32) * (1 / 255) if images.dtype == UINT8 else images
-        logits = model((images - mean) * gain)
+        white = 255 if images.dtype == UINT8 else 1
+        images = images.astype(FLOAT32)
+        logits = model((images - mean * white if mean.any() else images) * (gain / white))
         return logits[:, :classes] if classes else logits  # further outputs have no name
 
     return forward
