@@ -28,6 +28,7 @@ def changed(before, model):
 @needs_shared
 def test_resnet18_names_most_photos():
     hub_weights()
+    dl.set_device("cpu")
     found = dl.predict(dl.models.create("resnet18", pretrained=True), PHOTOS, batch_size=6)
     endings = [f"_{label.replace(' ', '_')}.JPEG" for label in found.labels]
     assert sum(map(str.endswith, found.names, endings)) >= 24  # of 30

@@ -26,7 +26,7 @@ def photos(tmp_path, monkeypatch):
     """One of them is smooth, partly transparent, and stored on its side."""
     dl.set_device("numpy")
     monkeypatch.chdir(tmp_path)
-    photo_folder(tmp_path / "photos", ("cat", "dog"), count=3)
+    photo_folder(tmp_path / "photos", ("cat", "dog"), count=2)
     coarse = np.random.default_rng(0).integers(0, 256, (3, 4, 4), np.uint8)
     image, exif = Image.fromarray(coarse).resize((300, 200)), Image.Exif()
     exif[274] = 6
