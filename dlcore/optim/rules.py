@@ -55,8 +55,8 @@ class SGD(Rule):
             self.slot("velocity")
 
     def updates(self, grads: Sequence[Tensor]) -> Updates:
-        # The first gradient is taken whole.
-        undamped = where(self.steps == 0, 1.0, 1 - self.dampening)
+        # The first gradient is taken whole, and so is any without momentum.
+        undamped = where((self.steps == 0) | (self.momentum == 0), 1.0, 1 - self.dampening)
         for position, (weight, grad) in enumerate(zip(self.parameters, grads)):
             if "weight_decay" in self.in_use:
                 grad = grad + self.weight_decay * weight
@@ -145,7 +145,7 @@ class Adam(Rule):
                 self.decayed(weight, grad) if "weight_decay" in self.in_use else (weight, grad)
             )
             new_mean = mean + rate1 * (grad - mean)
-            new_square = square + rate2 * (grad * grad - square)
+            new_square = self.beta2 * square + rate2 * grad * grad
             yield mean, new_mean
             yield square, new_square
             step = self.rate(weight) / filled if weight in self.lr_factors else usual_step

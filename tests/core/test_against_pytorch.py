@@ -186,6 +186,24 @@ def test_optimizer(host_device, name, args, options):
         ours.lr = theirs.param_groups[0]["lr"] = ours.lr * 0.9
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "first"),
+    [("Adam", {}, 1e25), ("SGD", {"momentum": 0.9, "dampening": 0.5}, 1)],
+    ids=["a square that overflows", "dampening with momentum turned off"],
+)
+def test_optimizer_corners(host_device, name, options, first):
+    weight, their_weight = dl.ones(1), torch.ones(1)
+    ours = getattr(dl.optim, name)([weight], 0.1, **options)
+    theirs = getattr(torch.optim, name)([their_weight], 0.1, **options)
+    for grad in (first, 2, 3):
+        their_weight.grad = torch.full((1,), float(grad))
+        theirs.step()
+        with dl.training():
+            ours.update([dl.full(1, grad)])
+        ours.momentum = theirs.param_groups[0]["momentum"] = 0
+    assert_close(weight, their_weight)
+
+
 @pytest.mark.parametrize("name", ["clip_grad_norm", "clip_grad_value"])
 @pytest.mark.parametrize("limit", [0.5, 100])
 def test_clipping(host_device, name, limit):
