@@ -50,3 +50,4 @@ from dlcore.trainer import Callback, History, Settings, evaluate, fit, load, pre
 from dlcore.trainer.pretraining import pretrain
 from dlcore.trainer.rates import find_lr
 from dlcore.trainer.shipping import export
+from dlcore.version import __version__

@@ -101,8 +101,9 @@ class Momentum(Rule):
 class Adam(Rule):
     """Kingma and Ba, 2015. Weight decay is added to the gradient."""
 
-    beta1 = Setting(below=1)
-    beta2 = Setting(below=1)
+    # Nearer to 1, float32 would round a beta to it, and the bias correction would divide by 0.
+    beta1 = Setting(below=0.9999999)
+    beta2 = Setting(below=0.9999999)
     eps = Setting()
 
     def __init__(

@@ -18,6 +18,7 @@ from dlcore.data import Dataset
 from dlcore.trainer import tensorfile
 from dlcore.trainer.modelfile import TRAINING, about_model, on_host, restore
 from dlcore.trainer.settings import Settings, lasting
+from dlcore.version import __version__
 
 Arrays = dict[str, np.ndarray]
 BEST = "best/"
@@ -66,7 +67,7 @@ class Checkpoints:
                 "device": f"{backend.name} ({backend.description})",
                 "precision": backend.precision,
                 "ranks": job.size,
-                "dlcore": _version(),
+                "dlcore": __version__,
             },
         }
 
@@ -116,12 +117,3 @@ class Checkpoints:
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     differing = [name for name in old if name in new and old[name] != new[name]]
     return [f"{name} was {old[name]} and is now {new[name]}" for name in differing]
-
-
-def _version() -> str:
-    from importlib import metadata  # a tenth of the time of `import dlcore`
-
-    try:
-        return metadata.version("dlcore")
-    except metadata.PackageNotFoundError:
-        return "a checkout"

@@ -132,6 +132,7 @@ optim.SGD([x], dampening=2)                     | dampening must be
 optim.SGD([x], nesterov=True)                   | needs momentum
 optim.Adam([x], betas=0.9)                      | two numbers
 optim.AdamW([x], betas=(0.9, 1))                | beta2 must be
+optim.Adam([x], betas=(0.9, 1 - 1e-9))          | beta2 must be
 optim.SGD([x]).update([x])                      | dl.training()
 dl.training()(optim.SGD([x]).update)([x.T])     | one gradient for each
 optim.SGD(nn.Linear(2, 3))                      | model.parameters()
