@@ -6,6 +6,7 @@ import dlcore as dl
 from dlcore.backends.reference import NumpyBackend
 from dlcore.core import context
 from dlcore.core.op import Op
+from dlcore.ops.exchange import Exchange
 from dlcore.ops.formulas import FORMULAS
 from tests.ops.cases import CASES, check_case
 
@@ -37,6 +38,7 @@ def test_the_table_covers_every_operation_and_formula():
         check_case(case)
     used = {op for op, *_ in backend._kernels}
     operations = {op for op in descendants(Op) if op.__module__.startswith("dlcore.ops")}
-    unused = {op.__name__ for op in operations - set(map(type, used))}
+    # tests/ranks has the exchanges, which need several processes.
+    unused = {op.__name__ for op in operations - set(map(type, used)) - descendants(Exchange)}
     assert unused <= {"Reshape", "Map", "Chain"}  # no kernel; made by the fuser
     assert set(FORMULAS) <= {op.label for op in used}
