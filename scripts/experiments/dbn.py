@@ -20,7 +20,7 @@ def classifier(machines: list[nn.RBM], dropout: float, classes: int) -> nn.Modul
 
 
 def main(experiment: Experiment) -> Any:
-    data = experiment.load()
+    data = experiment.load(quick_images=10_000)
     sizes = experiment.size(SIZES, (784, 100, 100))
     machines = [nn.RBM(below, above) for below, above in itertools.pairwise(sizes)]
     models = {"random start": classifier(machines, 0, len(data.classes))}

@@ -32,7 +32,7 @@ def network(units: str, rates: tuple[float, float], width: int, classes: int) ->
 
 
 def main(experiment: Experiment) -> Any:
-    data, curves = experiment.load(), {}
+    data, curves = experiment.load(quick_images=10_000), {}
     images, labels = digits(data.val)
     draws = np.random.default_rng(0).random(images.shape, np.float32)
     figure, (left, right) = panels(2)

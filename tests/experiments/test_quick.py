@@ -15,16 +15,16 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "scripts" / "experiments"
 # name: (the start of a line of its report, what that line's first number must be under)
 CHECKS = {
-    "ablation": ("without 3, 4, 6, 7", 70),
+    "ablation": ("without 3, 4, 6, 7", 50),
     "activations": ("ReLU: error", 25),
     "committee": ("committee of 2", 30),
     "connectivity": ("max pooling", 50),
-    "dbn": ("pre-trained", 50),
+    "dbn": ("pre-trained", 25),
     "deconvnet": ("lenet5", 30),
     "descent": ("loss after 1,000 passes: backpropagation", 0.7),
-    "dropout": ("dropout, ReLU, max-norm", 50),
+    "dropout": ("dropout, ReLU, max-norm", 25),
     "features": ("HoG", 15),
-    "lenet": ("plain", 30),
+    "lenet": ("with distortions", 30),
     "linear": ("softmax", 20),
     "regions": ("training error on rings: one", 1),
     "sequences": ("Conv1d", 70),
