@@ -40,5 +40,5 @@ def test_the_table_covers_every_operation_and_formula():
     operations = {op for op in descendants(Op) if op.__module__.startswith("dlcore.ops")}
     # tests/ranks has the exchanges, which need several processes.
     unused = {op.__name__ for op in operations - set(map(type, used)) - descendants(Exchange)}
-    assert unused <= {"Reshape", "Map", "Chain"}  # no kernel; made by the fuser
+    assert unused <= {"Reshape", "Map", "Chain", "CustomOp"}  # no kernel; the fuser's; the user's
     assert set(FORMULAS) <= {op.label for op in used}

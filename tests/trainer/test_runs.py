@@ -48,14 +48,6 @@ def interrupt():
     os.kill(os.getpid(), signal.SIGINT)
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A job started in the background inherits an ignored SIGINT."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def assert_resumes_to_the_same(folder, **options):
     alone = fit(**RECIPE | options)
     resumed = fit(small_model(seed=9), out=folder, resume=True, **RECIPE | options)
