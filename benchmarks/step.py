@@ -20,6 +20,7 @@ from nets import NETS, Net, random_net
 from peers import MAKERS, Work
 
 import dlcore as dl
+from dlcore.nn.linear import he_normal
 
 TURN_SECONDS = 0.25
 REST_SECONDS = 0.1  # for the last library's threads to stop spinning
@@ -33,6 +34,7 @@ def check(kind: str, peers: list[str], net: Net, model: dl.nn.Module, batch: int
     for layer in model.named_modules().values():
         if isinstance(layer, dl.nn.Dropout):
             layer.p = 0.0  # each library draws other masks
+    model[-1].weight.assign(he_normal(model[-1].weight.shape))  # a small head hides the body
     found = {}
     for name in ["dlcore", *peers]:
         if kind == "infer":
@@ -88,7 +90,7 @@ def main() -> None:
     parser.add_argument("--fresh", type=int, default=0, help="this many random nets")
     parser.add_argument("--seed", type=int, default=0, help="of the first random net")
     parser.add_argument("--batch", type=int)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--skip", nargs="*", default=[], help="peers to leave out")
     parser.add_argument("--explain", action="store_true")
     args = parser.parse_args()

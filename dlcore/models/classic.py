@@ -96,8 +96,15 @@ def alexnet(classes: int, channels: int, size: int) -> nn.Sequential:
         nn.AdaptiveAvgPool2d(6), nn.Flatten(),
         nn.Dropout(0.5), nn.Linear(6 * 6 * 256, 4096), nn.ReLU(),
         nn.Dropout(0.5), nn.Linear(4096, 4096), nn.ReLU(),
-        nn.Linear(4096, classes),
+        _quiet_head(4096, classes),
     )  # fmt: skip
+
+
+def _quiet_head(features: int, classes: int) -> nn.Linear:
+    """He's weights would make the first gradients huge, and Adam would slow for a whole run."""
+    head = nn.Linear(features, classes)
+    head.weight.assign(head.weight * 0.05)
+    return head
 
 
 def _pooled(side: int, times: int = 1) -> int:
