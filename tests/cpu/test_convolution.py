@@ -85,6 +85,7 @@ def test_winograd_in_several_rounds(monkeypatch, floats):
         ((4, 27, 27, 64), 5, 192),
         ((8, 14, 14, 256), 5, 256),
         ((4, 20, 20, 96), 7, 96),
+        ((1, 13, 13, 192), 3, 384),  # so few tiles that short steps win
     ],
 )
 def test_winograd_keeps_its_accuracy_on_wide_layers(images, kernel, maps):

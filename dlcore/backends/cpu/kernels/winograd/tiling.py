@@ -14,6 +14,8 @@ from dlcore.core.spec import Shape, ceil_div
 
 MOST_TAPS = 5  # longer filters are split (see `phases`)
 ROUND_FLOATS = 1 << 16  # spread in one round, unless the weights call for more
+FAR_FLOATS = 1 << 20  # spread weights that come from memory in every round
+FETCHING = 12  # cycles for a line of those, which small batches wait for
 LEAST_ROWS = 36  # of a round's products, which read all of the weights again
 
 
@@ -61,7 +63,8 @@ class Tiling:
         step = Tile.choose(k, rows, layer.outs).cycles(rows, layer.outs)
         vectors = ceil_div(layer.ins, k.lanes), ceil_div(layer.outs, k.lanes)
         weights = layer.ins * vectors[1] * (self.rounds + (2 if k.has_fixed_weights else 6))
-        at_point = self.rounds * step * (layer.ins + 6) + weights
+        fetching = FETCHING * layer.outs / LINE if self.weights > FAR_FLOATS else 0
+        at_point = self.rounds * max(step, fetching) * (layer.ins + 6) + weights
         transforms = layer.batch * products * 4 * sum(vectors)
         return layer.groups * (math.prod(self.points) * at_point + transforms)
 
@@ -84,7 +87,11 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
         # Eight points are worth their error only for the longer filters.
         points = 1 if taps == 1 else 8 if taps > 3 else 7
         longest = min(points - taps + 1, length)
-        return [Axis(length, taps, step) for step in range(max(longest - 1, 1), longest + 1)]
+        # Short steps spread the weights less, which matters only where those are large.
+        shortest = max(longest - 1, 1)
+        if points**2 * layer.ins * layer.outs > FAR_FLOATS:
+            shortest = min(shortest, 2)
+        return [Axis(length, taps, step) for step in range(shortest, longest + 1)]
 
     if window.stride == window.dilation == (1, 1) and 1 < max(window.size) <= MOST_TAPS:
         for down in axes(layer.rows, window.size[0]):
