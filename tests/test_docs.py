@@ -90,7 +90,7 @@ def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.S)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
-        assert target.exists() or path in ("performance.md", "results.md")  # being written
+        assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
