@@ -17,8 +17,6 @@ def main(experiment: Experiment) -> Any:
     is_photos = data.train.is_photos
     name, side, epochs = ("zfnet", experiment.size(99, 64), 25) if is_photos else ("lenet5", 28, 5)
     model = dl.models.create(name, len(data.classes), 3 if is_photos else 1, side)
-    if is_photos:  # start as small as the paper's, or the filters' first noise outlasts a short run
-        model[0].weight.assign(0.01 * dl.randn(model[0].weight.shape))
     errors = experiment.fit(name, model, data, epochs, batch_size=64 if is_photos else 128)
     published = "16.5% top-5, on ImageNet" if is_photos else "0.95%"
     experiment.report(f"{name}: top-1 error", errors[-1], published)
