@@ -8,7 +8,7 @@ from common import Experiment, digits, panels, plot_errors, run
 import dlcore as dl
 from dlcore import nn
 
-MEMBERS, EPOCHS = 7, 35
+MEMBERS, EPOCHS = 5, 35
 RECIPE: dict[str, Any] = {"optimizer": "sgd", "lr": 0.1, "warmup": 0.15, "weight_decay": 5e-4}
 RECIPE |= {"label_smoothing": 0.1, "elastic": 24, "rotate": 12, "zoom": 0.12, "shift": 0.07}
 
