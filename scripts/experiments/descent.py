@@ -9,7 +9,7 @@ from common import Experiment, digits, panels, run
 import dlcore as dl
 
 Loss = Callable[[Any], dl.Tensor]
-LR, NUDGE = 2.0, 0.01
+LR, NUDGE = 6.0, 0.01
 CURVATURES = np.array([1, 2000], np.float32)  # along the ravine, and across it
 
 

@@ -9,13 +9,15 @@ from common import Experiment, digits, error, panels, plot_errors, run
 import dlcore as dl
 from dlcore import nn
 
-RECIPE: dict[str, Any] = {"lr": 2e-3, "label_smoothing": 0.1, "batch_size": 256}
-# name: (units, dropout of inputs and of hidden units, max-norm, epochs, published error)
-RUNS: dict[str, tuple[str, tuple[float, float], float | None, int, str]] = {
-    "plain": ("relu", (0, 0), None, 12, "1.60%"),
-    "dropout": ("sigmoid", (0.2, 0.3), None, 30, "1.35%"),
-    "dropout, ReLU, max-norm": ("relu", (0.2, 0.3), 2, 50, "1.06%"),
-    "dropout after RBMs": ("rbm", (0.2, 0.3), None, 30, "0.92%"),
+PLAIN: dict[str, Any] = {"lr": 2e-3, "batch_size": 256}
+SMOOTH = PLAIN | {"label_smoothing": 0.1}
+# name: (units, dropout of inputs and of hidden units, epochs, recipe, published error)
+RUNS: dict[str, tuple[str, tuple[float, float], int, dict[str, Any], str]] = {
+    "plain": ("relu", (0, 0), 12, PLAIN, "1.60%"),
+    "label smoothing": ("relu", (0, 0), 12, SMOOTH, "none"),
+    "dropout": ("sigmoid", (0.2, 0.3), 30, SMOOTH, "1.35%"),
+    "dropout, ReLU, max-norm": ("relu", (0.35, 0.15), 70, SMOOTH | {"max_norm": 2}, "1.06%"),
+    "dropout after RBMs": ("rbm", (0.2, 0.3), 30, SMOOTH, "0.92%"),
 }
 RBM_EPOCHS = 2
 MISSING = np.arange(0, 0.91, 0.1)
@@ -36,12 +38,12 @@ def main(experiment: Experiment) -> Any:
     images, labels = digits(data.val)
     draws = np.random.default_rng(0).random(images.shape, np.float32)
     figure, (left, right) = panels(2)
-    for name, (units, rates, max_norm, epochs, published) in RUNS.items():
+    for name, (units, rates, epochs, recipe, published) in RUNS.items():
         dl.seed(0)
         model = network(units, rates, experiment.size(1024, 64), len(data.classes))
         if units == "rbm":
             dl.pretrain(model, digits(data.train)[0], experiment.size(RBM_EPOCHS, 1))
-        curves[name] = experiment.fit(name, model, data, epochs, max_norm=max_norm, **RECIPE)
+        curves[name] = experiment.fit(name, model, data, epochs, **recipe)
         experiment.report(name, curves[name][-1], published)
         thinned = (images * (draws >= share) / float(1 - share) for share in MISSING)
         right.semilogy(100 * MISSING, [100 * error(model, x, labels) for x in thinned], label=name)
