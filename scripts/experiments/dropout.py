@@ -16,7 +16,7 @@ RUNS: dict[str, tuple[str, tuple[float, float], int, dict[str, Any], str]] = {
     "plain": ("relu", (0, 0), 12, PLAIN, "1.60%"),
     "label smoothing": ("relu", (0, 0), 12, SMOOTH, "none"),
     "dropout": ("sigmoid", (0.2, 0.3), 30, SMOOTH, "1.35%"),
-    "dropout, ReLU, max-norm": ("relu", (0.35, 0.15), 70, SMOOTH | {"max_norm": 2}, "1.06%"),
+    "dropout, ReLU, max-norm": ("relu", (0.2, 0.5), 150, SMOOTH | {"max_norm": 3.5}, "1.06%"),
     "dropout after RBMs": ("rbm", (0.2, 0.3), 30, SMOOTH, "0.92%"),
 }
 RBM_EPOCHS = 2
@@ -40,7 +40,7 @@ def main(experiment: Experiment) -> Any:
     figure, (left, right) = panels(2)
     for name, (units, rates, epochs, recipe, published) in RUNS.items():
         dl.seed(0)
-        model = network(units, rates, experiment.size(1024, 64), len(data.classes))
+        model = network(units, rates, experiment.size(1024, 256), len(data.classes))
         if units == "rbm":
             dl.pretrain(model, digits(data.train)[0], experiment.size(RBM_EPOCHS, 1))
         curves[name] = experiment.fit(name, model, data, epochs, **recipe)
