@@ -170,7 +170,7 @@ def test_the_hosts_random_numbers_are_refused(source):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x * time.perf_counter(),
+        lambda x: x * (time.perf_counter() % 1),  # float32 is too coarse for the whole uptime
         lambda x: x * random.SystemRandom().random(),
         lambda x: nn.Linear(3, 2)(x),
         lambda x, steps=itertools.count(): x + (X + next(steps)),  # noqa: B008
